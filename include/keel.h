@@ -1,0 +1,367 @@
+/* Keel: LLM inference whose answers do not drift.
+ *
+ * A token's logits depend on the model, the tokens before it and the numerics profile, and on
+ * nothing else. docs/library.md is the guide to this header.
+ *
+ * Conventions:
+ *   - A function that can fail returns a keel_status and, if `error` is not NULL, describes the
+ *     failure there. The library never prints and never exits.
+ *   - An options struct starts with `size`, which the caller sets to its sizeof. Later releases
+ *     only append fields, and give a field that the caller's struct lacks its default.
+ *   - A struct that the library hands out by pointer may gain fields at its end.
+ *   - Text is UTF-8. Functions that destroy something accept NULL. */
+#ifndef KEEL_H
+#define KEEL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KEEL_API __attribute__((visibility("default")))
+
+KEEL_API const char *keel_version(void);
+
+/* Frees memory that a function documents as "free with keel_free". */
+KEEL_API void keel_free(void *memory);
+
+/* ---- Errors ---- */
+
+typedef enum keel_status {
+    KEEL_OK = 0,
+    KEEL_INVALID_ARGUMENT = 1, /* an option, prompt or message is wrong, or past a limit */
+    KEEL_BAD_FILE = 2,         /* a file is missing, unreadable, damaged or inconsistent */
+    KEEL_UNSUPPORTED = 3,      /* valid, but not implemented or not available on this machine */
+    KEEL_OUT_OF_MEMORY = 4,
+    KEEL_DEVICE_FAILURE = 5,
+    KEEL_NOT_FINITE = 6 /* the model produced NaN or infinite logits */
+} keel_status;
+
+typedef struct keel_error {
+    keel_status status;
+    char field[60]; /* the option at fault, as this header spells it; empty if none is */
+    char message[1024];
+} keel_error;
+
+/* ---- Tokenizers ---- */
+
+/* Immutable once open, so any number of threads may share one. */
+typedef struct keel_tokenizer keel_tokenizer;
+
+/* Opens the tokenizer of the model at `path` without touching its weights. */
+KEEL_API keel_status keel_tokenizer_open(const char *path, keel_tokenizer **tokenizer,
+                                         keel_error *error);
+KEEL_API void keel_tokenizer_close(keel_tokenizer *tokenizer);
+
+/* One more than the largest token id. A model's head may be wider. */
+KEEL_API int32_t keel_tokenizer_size(const keel_tokenizer *tokenizer);
+
+enum {
+    KEEL_ENCODE_ADD_SPECIAL = 1,    /* add what the tokenizer puts around a text, such as BOS */
+    KEEL_ENCODE_LITERAL_CONTROL = 2 /* spell control tokens such as <|im_end|> as plain text */
+};
+
+/* Free `*tokens` with keel_free. Invalid UTF-8 is refused with its offset. */
+KEEL_API keel_status keel_tokenizer_encode(const keel_tokenizer *tokenizer, const char *text,
+                                           size_t length, uint32_t flags, int32_t **tokens,
+                                           size_t *count, keel_error *error);
+
+enum { KEEL_DECODE_SKIP_SPECIAL = 1 };
+
+/* Gives valid UTF-8 with a final NUL; free it with keel_free. Unknown ids give no text. */
+KEEL_API keel_status keel_tokenizer_decode(const keel_tokenizer *tokenizer, const int32_t *tokens,
+                                           size_t count, uint32_t flags, char **text,
+                                           size_t *length, keel_error *error);
+
+/* The bytes that one token stands for, which need not be whole characters; NULL if the id is
+ * unknown. They live as long as the tokenizer. */
+KEEL_API const char *keel_tokenizer_token_bytes(const keel_tokenizer *tokenizer, int32_t token,
+                                                size_t *length);
+
+/* The id of the token in a role such as "bos_token" or "eos_token", or -1. */
+KEEL_API int32_t keel_tokenizer_special_token(const keel_tokenizer *tokenizer, const char *role);
+
+/* ---- Chat templates ---- */
+
+/* A model's compiled Jinja template. Immutable once open. */
+typedef struct keel_chat_template keel_chat_template;
+
+/* Opens the template of the model at `path`; KEEL_UNSUPPORTED if it has none. `tokenizer` must
+ * outlive the template. */
+KEEL_API keel_status keel_chat_template_open(const char *path, const keel_tokenizer *tokenizer,
+                                             keel_chat_template **chat_template, keel_error *error);
+KEEL_API void keel_chat_template_close(keel_chat_template *chat_template);
+
+typedef struct keel_chat {
+    size_t size;
+    const char *messages;           /* a JSON array of OpenAI chat messages */
+    const char *tools;              /* a JSON array, or NULL */
+    const char *template_arguments; /* a JSON object of extra template variables, or NULL */
+    bool omit_generation_prompt;    /* do not open an assistant turn at the end */
+    bool continue_final_message;    /* leave the last message open, for the model to go on */
+    bool parse_control_tokens;  /* let message text spell control tokens, as transformers does */
+    bool hoist_system_messages; /* merge late system messages into the first one */
+} keel_chat;
+
+/* Renders a chat to prompt text; free it with keel_free. */
+KEEL_API keel_status keel_chat_render(const keel_chat_template *chat_template,
+                                      const keel_chat *chat, char **text, size_t *length,
+                                      keel_error *error);
+
+/* Renders a chat to prompt tokens; free them with keel_free. Prefer this to encoding the rendered
+ * text, which can no longer tell the template's control tokens from a user's imitation. */
+KEEL_API keel_status keel_chat_encode(const keel_chat_template *chat_template,
+                                      const keel_chat *chat, int32_t **tokens, size_t *count,
+                                      keel_error *error);
+
+/* ---- Models ---- */
+
+/* A checked, memory-mapped checkpoint. It must outlive its engines and contexts. Thread-safe. */
+typedef struct keel_model keel_model;
+
+/* Opens a folder with config.json and safetensors weights. */
+KEEL_API keel_status keel_model_open(const char *path, keel_model **model, keel_error *error);
+KEEL_API void keel_model_close(keel_model *model);
+
+typedef struct keel_model_info {
+    const char *architecture; /* such as "qwen3" */
+    int32_t layers, hidden_size, feed_forward_size, heads, kv_heads, head_size;
+    int32_t vocabulary_size; /* the number of logits in a row */
+    int32_t context_length;
+    bool tied_head;
+    const char *rotary; /* the rotary settings in use, in words */
+    uint64_t parameters, weight_bytes, kv_bytes_per_token;
+    size_t tensor_count;
+    const int32_t *eos_tokens; /* from config.json and generation_config.json */
+    size_t eos_token_count;
+    const char *const *warnings; /* oddities that did not stop the load */
+    size_t warning_count;
+} keel_model_info;
+
+KEEL_API const keel_model_info *keel_model_get_info(const keel_model *model);
+
+typedef struct keel_tensor_info {
+    const char *name, *type; /* as the file spells them */
+    int64_t rows, columns;   /* a vector is one row */
+    uint64_t bytes;
+} keel_tensor_info;
+
+/* The tensors that the model uses; NULL from `tensor_count` on. */
+KEEL_API const keel_tensor_info *keel_model_get_tensor(const keel_model *model, size_t index);
+
+/* The model's own tokenizer, which loads in the background; this waits for it. A model without
+ * one gives KEEL_OK and NULL, and runs on token ids. */
+KEEL_API keel_status keel_model_get_tokenizer(keel_model *model, const keel_tokenizer **tokenizer,
+                                              keel_error *error);
+
+/* The model's own template, compiled on first use; KEEL_UNSUPPORTED if it has none. */
+KEEL_API keel_status keel_model_get_chat_template(keel_model *model,
+                                                  const keel_chat_template **chat_template,
+                                                  keel_error *error);
+
+/* ---- Engines and contexts: shared options ---- */
+
+/* Zero or NULL picks the default of any field. Only `numerics` can change a bit of a result. */
+typedef struct keel_options {
+    size_t size;
+    const char *device;   /* "auto", "cpu", "cuda" or "rocm" */
+    const char *numerics; /* "auto" (the device's fastest), "portable" or "hopper" */
+    const char *cpu_isa;  /* "auto", "scalar", "avx2" or "avx512" */
+    int32_t threads;
+    int32_t max_model_len;          /* tokens in one sequence */
+    int32_t max_num_seqs;           /* sequences that run at once */
+    int32_t max_num_batched_tokens; /* rows in one step */
+    int32_t block_size;             /* tokens in one KV page */
+    int32_t num_blocks;             /* KV pages in the pool */
+    float gpu_memory_utilization;   /* share of the GPU's memory that sizes the default pool */
+    bool disable_prefix_caching;
+    bool enforce_eager; /* launch GPU kernels one by one instead of replaying graphs */
+} keel_options;
+
+/* What the options came to. */
+typedef struct keel_runtime_info {
+    const char *device;      /* "cpu" or "cuda" */
+    const char *device_name; /* the card, or the instruction set */
+    const char *numerics;
+    int32_t numerics_version; /* rises whenever a bit of the profile changes */
+    int32_t threads, max_model_len, max_num_seqs, max_num_batched_tokens, block_size, num_blocks;
+    const char *notice; /* why a default is not the usual one, for the user to read; or NULL */
+} keel_runtime_info;
+
+/* A 64-bit digest of a row of logits, the same on every machine. All NaNs count as one. */
+KEEL_API uint64_t keel_hash_logits(const float *logits, size_t count);
+
+/* ---- Whole requests ---- */
+
+/* Schedules requests on a thread of its own. Every engine and request function is thread-safe,
+ * but only one thread at a time may read a given request's events. */
+typedef struct keel_engine keel_engine;
+typedef struct keel_request keel_request;
+
+/* `options` may be NULL. */
+KEEL_API keel_status keel_engine_create(keel_model *model, const keel_options *options,
+                                        keel_engine **engine, keel_error *error);
+
+/* Release every request first. */
+KEEL_API void keel_engine_destroy(keel_engine *engine);
+
+KEEL_API const keel_runtime_info *keel_engine_get_info(const keel_engine *engine);
+
+typedef struct keel_engine_stats {
+    size_t size;
+    int32_t running, waiting; /* sequences */
+    int32_t used_blocks;      /* pages that sequences hold */
+    int32_t cached_blocks;    /* pages that only the prefix cache holds */
+    uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions;
+} keel_engine_stats;
+
+/* Set `stats->size` first. Does not wait for the running step. */
+KEEL_API void keel_engine_get_stats(keel_engine *engine, keel_engine_stats *stats);
+
+typedef struct keel_logit_bias {
+    int32_t token;
+    float bias;
+} keel_logit_bias;
+
+enum { KEEL_MAX_TOP_LOGPROBS = 20 };
+
+/* Start from keel_request_defaults. Submitting copies everything that this points to. */
+typedef struct keel_request_options {
+    size_t size;
+    const int32_t *prompt;
+    size_t prompt_count;
+    int32_t max_tokens; /* for each choice, cut to the context; 0 only scores the prompt */
+    int32_t n;          /* choices */
+
+    uint64_t seed;
+    float temperature; /* 0 is greedy */
+    int32_t top_k;     /* 0 is off */
+    float top_p, min_p;
+    float repetition_penalty, presence_penalty, frequency_penalty;
+    const keel_logit_bias *logit_bias;
+    size_t logit_bias_count;
+
+    const char *const *stop; /* strings that end a choice and are left out of its text */
+    size_t stop_count;
+    const int32_t *stop_token_ids;
+    size_t stop_token_count;
+    bool ignore_eos;
+    bool keep_special_tokens; /* show control tokens in the text */
+
+    bool logprobs;        /* fill in the logprob of each generated token */
+    bool prompt_logprobs; /* send a KEEL_EVENT_PROMPT for each prompt token but the first */
+    bool logits;          /* attach the whole row of logits to each token's event */
+    bool logits_hash;     /* attach keel_hash_logits of that row */
+    int32_t top_logprobs; /* the likeliest tokens to list beside each logprob */
+
+    const char *cache_salt; /* only requests with equal salts share cached pages; may be NULL */
+
+    /* Called on the engine's thread when events become available. It must be quick and must not
+     * call into the library: wake another thread. Never called after keel_request_release. */
+    void (*notify)(void *argument);
+    void *notify_argument;
+} keel_request_options;
+
+/* Fills the first `size` bytes of `options`, which is `sizeof *options`, with one choice that runs
+ * to the end of the context under the model's own sampling settings, and a fresh random seed. */
+KEEL_API void keel_request_defaults(const keel_model *model, keel_request_options *options,
+                                    size_t size);
+
+/* Checks and queues a request. A prompt that is too long is refused, never cut. */
+KEEL_API keel_status keel_engine_submit(keel_engine *engine, const keel_request_options *options,
+                                        keel_request **request, keel_error *error);
+
+typedef enum keel_event_kind {
+    KEEL_EVENT_PROMPT = 0, /* a scored prompt token; all of these come first, once a request */
+    KEEL_EVENT_TOKEN = 1,  /* a generated token, the one that stops its choice included */
+    KEEL_EVENT_FINISH = 2  /* the last event of a choice */
+} keel_event_kind;
+
+typedef enum keel_finish_reason {
+    KEEL_FINISH_NONE = 0,
+    KEEL_FINISH_STOP = 1,
+    KEEL_FINISH_LENGTH = 2,
+    KEEL_FINISH_CANCELLED = 3,
+    KEEL_FINISH_ERROR = 4
+} keel_finish_reason;
+
+typedef struct keel_token_logprob {
+    int32_t token;
+    float logprob;
+} keel_token_logprob;
+
+/* Logprobs come from the raw logits, before bias, penalties, temperature and filters. */
+typedef struct keel_event {
+    keel_event_kind kind;
+    int32_t choice;
+    /* Text that is now final: valid UTF-8, never NULL, possibly empty. Bytes that may yet turn out
+     * to be part of a character or a stop string come with a later token or the finish. */
+    const char *text;
+    size_t text_length;
+
+    int32_t token, position; /* the prompt's first token is at position 0 */
+    float logprob;
+    int32_t top_count;
+    const keel_token_logprob *top; /* likeliest first, ties by id */
+    const float *logits;           /* the row that predicted `token`, if asked for */
+    uint64_t logits_hash;
+
+    keel_finish_reason finish_reason;
+    const char *stop_string; /* the stop string that matched, or NULL */
+    int32_t stop_token;      /* the entry of stop_token_ids that matched, or -1 */
+    int32_t cached_tokens;   /* prompt tokens that this request took from the prefix cache */
+    const keel_error *error; /* with KEEL_FINISH_ERROR */
+} keel_event;
+
+/* The next event, valid until the next call on this request. keel_request_wait blocks, and gives
+ * NULL only when every choice has finished; keel_request_poll gives NULL if nothing is ready. */
+KEEL_API const keel_event *keel_request_wait(keel_request *request);
+KEEL_API const keel_event *keel_request_poll(keel_request *request);
+
+/* Ends the unfinished choices within a step. Each still gets its KEEL_EVENT_FINISH. */
+KEEL_API void keel_request_cancel(keel_request *request);
+
+/* Cancels the request if it still runs, and frees it. */
+KEEL_API void keel_request_release(keel_request *request);
+
+/* ---- Rows ---- */
+
+/* Runs batches that the caller puts together. One thread at a time. */
+typedef struct keel_context keel_context;
+
+typedef struct keel_row {
+    int32_t token;
+    int32_t position; /* the number of tokens that its sequence holds before this row */
+    int32_t sequence; /* from 0 to max_num_seqs - 1 */
+    int32_t wants_logits;
+} keel_row;
+
+KEEL_API keel_status keel_context_create(keel_model *model, const keel_options *options,
+                                         keel_context **context, keel_error *error);
+KEEL_API void keel_context_destroy(keel_context *context);
+KEEL_API const keel_runtime_info *keel_context_get_info(const keel_context *context);
+
+/* Appends the rows to their sequences, which may be interleaved in any way. A batch larger than
+ * max_num_batched_tokens runs as several steps. A refused batch changes nothing. On a GPU this
+ * may return before the work is done. */
+KEEL_API keel_status keel_context_forward(keel_context *context, const keel_row *rows, size_t count,
+                                          keel_error *error);
+
+KEEL_API keel_status keel_context_synchronize(keel_context *context, keel_error *error);
+
+/* Waits for the last batch and gives the logits of its row `row`, valid until the next batch. */
+KEEL_API keel_status keel_context_get_logits(keel_context *context, size_t row,
+                                             const float **logits, keel_error *error);
+
+/* Forgets a sequence's tokens from position `length` on. */
+KEEL_API keel_status keel_context_truncate(keel_context *context, int32_t sequence, int32_t length,
+                                           keel_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,72 @@
+/* Checks a caller's options and picks the device. */
+#include "backends/settings.h"
+#include "base/options.h"
+#include "base/sizes.h"
+
+enum { DEFAULT_BLOCK_SIZE = 16 };
+
+static bool is(const char *text, const char *word) {
+    return strcmp(text, word) == 0;
+}
+
+static keel_status check_ranges(const keel_options *options, int32_t context_length,
+                                keel_error *error) {
+    const struct {
+        const char *field, *flag;
+        int32_t value, largest;
+    } ranges[] = {
+        {"threads", "threads", options->threads, 1024},
+        {"max_num_seqs", "max-num-seqs", options->max_num_seqs, 4096},
+        {"max_num_batched_tokens", "max-num-batched-tokens", options->max_num_batched_tokens,
+         65536},
+        {"block_size", "block-size", options->block_size, 1024},
+        {"num_blocks", "num-blocks", options->num_blocks, INT32_MAX},
+    };
+    for (size_t i = 0; i < KL_COUNT(ranges); i++) {
+        if (ranges[i].value < 0 || ranges[i].value > ranges[i].largest) {
+            return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, ranges[i].field,
+                                 "--%s must be from 1 to %d, not %d", ranges[i].flag,
+                                 ranges[i].largest, ranges[i].value);
+        }
+    }
+    if (options->max_model_len < 0 || options->max_model_len > context_length) {
+        return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "max_model_len",
+                             "--max-model-len must be from 1 to the model's context of %d, not %d",
+                             context_length, options->max_model_len);
+    }
+    if (!(options->gpu_memory_utilization >= 0 && options->gpu_memory_utilization <= 1)) {
+        return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "gpu_memory_utilization",
+                             "--gpu-memory-utilization must be above 0 and at most 1, not %g",
+                             options->gpu_memory_utilization);
+    }
+    return KEEL_OK;
+}
+
+static keel_status parse_numerics(kl_backend_settings *settings, keel_error *error) {
+    const char *name = settings->options.numerics;
+    for (kl_numerics numerics = 0; numerics < KL_NUMERICS_COUNT; numerics++) {
+        if (is(name, kl_numerics_name(numerics))) {
+            settings->numerics = numerics;
+            settings->numerics_chosen = true;
+        }
+    }
+    if (settings->numerics_chosen || is(name, "auto")) return KEEL_OK;
+    return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "numerics",
+                         "--numerics must be auto, portable or hopper, not '%s'", name);
+}
+
+keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
+                              const keel_options *options, kl_backend **backend,
+                              keel_error *error) {
+    *backend = NULL;
+    kl_backend_settings settings = {.context_length = KL_MIN(context_length, KL_MAX_POSITIONS)};
+    keel_options *own = &settings.options;
+    if (options) KL_TRY(kl_copy_options(own, sizeof *own, options, error));
+    if (!own->device) own->device = "auto";
+    if (!own->numerics) own->numerics = "auto";
+    if (!own->cpu_isa) own->cpu_isa = "auto";
+    if (!own->block_size) own->block_size = DEFAULT_BLOCK_SIZE;
+    KL_TRY(check_ranges(own, settings.context_length, error));
+    KL_TRY(parse_numerics(&settings, error));
+    return kl_cpu_backend_create(plan, &settings, backend, error);
+}

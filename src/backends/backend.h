@@ -1,0 +1,36 @@
+/* What runs a plan. A backend owns its copy of the weights, its buffers and the KV pages; which
+ * page holds what is the caller's business. One thread at a time may use it. */
+#ifndef KEEL_BACKENDS_BACKEND_H
+#define KEEL_BACKENDS_BACKEND_H
+
+#include "ops/plan.h"
+#include "ops/step.h"
+
+typedef struct kl_backend kl_backend;
+
+typedef struct kl_backend_methods {
+    /* Starts a step, after those submitted before. It has read all that `step` points to when it
+     * returns, but may fill in the readouts as late as `wait`. It allocates nothing. */
+    keel_status (*submit)(kl_backend *backend, const kl_step *step, keel_error *error);
+    /* Waits for every submitted step. */
+    keel_status (*wait)(kl_backend *backend, keel_error *error);
+    /* Sets every byte of a page. No result depends on slots that its sequence has not written. */
+    keel_status (*fill_page)(kl_backend *backend, int32_t page, uint8_t byte, keel_error *error);
+    void (*destroy)(kl_backend *backend);
+} kl_backend_methods;
+
+/* The first member of each backend's own struct. */
+struct kl_backend {
+    const kl_backend_methods *methods;
+    /* A step has at most max_num_batched_tokens rows and max_num_seqs segments. A sequence has at
+     * most max_model_len positions, which the pool of num_blocks pages always holds. */
+    keel_runtime_info info;
+    char notice[512]; /* what info.notice points to */
+};
+
+/* Checks the options, picks the device and loads the weights. `context_length` is the model's
+ * own limit. The plan must outlive the backend. */
+keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
+                              const keel_options *options, kl_backend **backend, keel_error *error);
+
+#endif

@@ -1,0 +1,1 @@
+target_sources(keel_objects PRIVATE buffer.c error.c file.c library.c options.c tensor.c)

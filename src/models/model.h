@@ -1,0 +1,19 @@
+/* What the engine needs from a model, beyond keel.h. */
+#ifndef KEEL_MODELS_MODEL_H
+#define KEEL_MODELS_MODEL_H
+
+#include "keel.h"
+#include "ops/plan.h"
+
+const kl_plan *kl_model_plan(const keel_model *model);
+
+/* The sampling settings of generation_config.json, as vLLM reads them. Where it is silent they are
+ * neutral: temperature 1, top_k 0, top_p 1, min_p 0 and repetition_penalty 1. */
+typedef struct kl_sampling_defaults {
+    float temperature, top_p, min_p, repetition_penalty;
+    int32_t top_k;
+} kl_sampling_defaults;
+
+const kl_sampling_defaults *kl_model_sampling_defaults(const keel_model *model);
+
+#endif

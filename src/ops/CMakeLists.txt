@@ -1,0 +1,2 @@
+target_sources(keel_objects PRIVATE
+  elementary.c plan.c reference.c reference_sampling.c tensor_core.c)

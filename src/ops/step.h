@@ -1,0 +1,33 @@
+/* One step: the rows that a backend runs a plan on. */
+#ifndef KEEL_OPS_STEP_H
+#define KEEL_OPS_STEP_H
+
+#include "ops/sampling.h"
+
+/* Consecutive rows that continue one sequence. A step has at most one segment for a sequence.
+ * Keys before `first_position` were cached by earlier steps, and no other segment of the step
+ * reads or writes a page that this one writes. */
+typedef struct kl_segment {
+    int32_t first_row, row_count, first_position;
+    const int32_t *pages; /* position p is slot p % page_size of pages[p / page_size] */
+} kl_segment;
+
+/* What to take from one row's logits. The two destinations are written by the time the backend's
+ * wait returns, and must stay valid until then. Either may be NULL. */
+typedef struct kl_readout {
+    int32_t row;
+    kl_sampling sampling;
+    const kl_logit_edit *edits; /* [sampling.edit_count] */
+    kl_sample *sample;
+    float *logits; /* [vocabulary], raw */
+} kl_readout;
+
+typedef struct kl_step {
+    int32_t row_count, segment_count, readout_count;
+    const int32_t *tokens;      /* [row_count], each below the vocabulary */
+    const kl_segment *segments; /* in row order, covering every row */
+    /* By ascending row, one a row at most. Only a segment's last row may draw a token. */
+    const kl_readout *readouts;
+} kl_step;
+
+#endif

@@ -1,0 +1,25 @@
+/* What the rest of the library needs from a tokenizer, beyond keel.h. */
+#ifndef KEEL_TEXT_TOKENIZER_H
+#define KEEL_TEXT_TOKENIZER_H
+
+#include <jansson.h>
+
+#include "keel.h"
+
+/* Whether the model at `path` comes with a tokenizer, usable or not. */
+bool kl_tokenizer_exists(const char *path);
+
+/* As keel_tokenizer_encode. `literal` is NULL or has one flag for each byte of `text`: a control
+ * token that covers a flagged byte is spelled as plain text. */
+keel_status kl_tokenizer_encode_marked(const keel_tokenizer *tokenizer, const char *text,
+                                       size_t length, const uint8_t *literal, uint32_t flags,
+                                       int32_t **tokens, size_t *count, keel_error *error);
+
+/* tokenizer_config.json; an empty object if there is none. Borrowed, and read-only. */
+const json_t *kl_tokenizer_config(const keel_tokenizer *tokenizer);
+
+/* An object from roles ("bos_token") to token texts: the variables that transformers gives a chat
+ * template. Borrowed, and read-only. */
+const json_t *kl_tokenizer_special_tokens(const keel_tokenizer *tokenizer);
+
+#endif

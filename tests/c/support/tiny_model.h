@@ -1,0 +1,28 @@
+/* Writes a checkpoint with seeded random weights and no tokenizer, for tests that need no Python.
+ */
+#ifndef KEEL_TESTS_TINY_MODEL_H
+#define KEEL_TESTS_TINY_MODEL_H
+
+#include "base/file.h"
+#include "base/tensor.h"
+
+typedef struct tiny_model {
+    const char *family; /* "qwen3" (head norms), "qwen2" (biases), "llama" or "mistral" */
+    kl_dtype dtype;
+    int32_t layers, hidden, feed_forward, heads, kv_heads, head_size, vocabulary, context;
+    bool tied;
+    uint64_t seed;
+    /* If positive, this token's embedding is NaN. Only for an untied model. */
+    int32_t nan_token;
+} tiny_model;
+
+/* A two-layer BF16 Qwen3 of odd sizes, to use as it is or to change. */
+tiny_model tiny_model_default(void);
+
+/* Writes the model to a new temporary folder. */
+kl_path tiny_model_write(const tiny_model *model);
+
+/* Removes that folder and the files in it. */
+void tiny_model_remove(const kl_path *folder);
+
+#endif

@@ -1,0 +1,22 @@
+"""Fixtures that every Python test may use."""
+
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def build() -> Path:
+    """The build folder under test."""
+    return Path(os.environ.get("KEEL_BUILD", Path(__file__).parents[2] / "build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def smollm2() -> Path:
+    """The folder of the one real checkpoint that the tests run."""
+    patterns = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
+    return Path(snapshot_download(SMOLLM2, allow_patterns=patterns))
