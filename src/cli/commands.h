@@ -1,0 +1,8 @@
+/* The commands, one file each. A command gets the arguments that follow its name and returns the
+ * program's exit status. */
+#ifndef KEEL_CLI_COMMANDS_H
+#define KEEL_CLI_COMMANDS_H
+
+int command_pull(int argc, char **argv);
+
+#endif

@@ -1,0 +1,196 @@
+#include "cli/flags.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/report.h"
+
+enum { LONGEST_NAME = 64, HELP_COLUMN = 32 };
+
+/* ---- Values ---- */
+
+const char *flag_on(const char *text, void *value) {
+    (void)text;
+    *(bool *)value = true;
+    return NULL;
+}
+
+const char *flag_off(const char *text, void *value) {
+    (void)text;
+    *(bool *)value = false;
+    return NULL;
+}
+
+const char *flag_text(const char *text, void *value) {
+    *(const char **)value = text;
+    return NULL;
+}
+
+static bool read_integer(const char *text, int32_t least, int32_t *value) {
+    char *end;
+    long long number = strtoll(text, &end, 10);
+    if (end == text || *end || number < least || number > INT32_MAX) return false;
+    *value = (int32_t)number;
+    return true;
+}
+
+const char *flag_count(const char *text, void *value) {
+    return read_integer(text, 0, value) ? NULL : "a whole number from 0 to 2147483647";
+}
+
+const char *flag_positive(const char *text, void *value) {
+    return read_integer(text, 1, value) ? NULL : "a whole number from 1 to 2147483647";
+}
+
+static bool read_float(const char *text, float *value) {
+    char *end;
+    *value = strtof(text, &end);
+    return end != text && !*end && isfinite(*value);
+}
+
+const char *flag_number(const char *text, void *value) {
+    float *number = value;
+    return read_float(text, number) && *number >= 0 ? NULL : "a number from 0 up, such as 0.7";
+}
+
+const char *flag_fraction(const char *text, void *value) {
+    float *number = value;
+    bool valid = read_float(text, number) && *number > 0 && *number <= 1;
+    return valid ? NULL : "a number above 0 and at most 1, such as 0.9";
+}
+
+/* ---- Suggestions ---- */
+
+static size_t smaller(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+
+/* The Levenshtein distance. `name` is shorter than LONGEST_NAME. */
+static size_t edit_distance(const char *typed, const char *name) {
+    size_t length = strlen(name), row[LONGEST_NAME] = {0};
+    for (size_t j = 0; j <= length; j++) row[j] = j;
+    for (; *typed; typed++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + (tolower((unsigned char)*typed) != name[j - 1]);
+            diagonal = row[j];
+            row[j] = smaller(replaced, smaller(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+void suggestion_consider(suggestion *search, const char *name) {
+    size_t distance = edit_distance(search->typed, name), length = strlen(search->typed);
+    bool abbreviates = length >= 3 && strstr(name, search->typed);
+    if (!abbreviates && (distance >= length || distance > 2 + length / 8)) return;
+    if (search->best && search->distance <= distance) return;
+    search->best = name;
+    search->distance = distance;
+}
+
+/* ---- Help ---- */
+
+static void print_flag(const flag *entry) {
+    int width = printf("  --%s %s", entry->name, entry->value_name ? entry->value_name : "");
+    printf("%*s%s\n", width < HELP_COLUMN ? HELP_COLUMN - width : 1, "", entry->help);
+}
+
+static _Noreturn void exit_with_help(const command_syntax *syntax) {
+    printf("Usage: keel %s", syntax->name);
+    for (size_t i = 0; i < MAX_OPERANDS && syntax->operands[i]; i++) {
+        printf(" %s", syntax->operands[i]);
+    }
+    printf("%s\n\n%s", syntax->groups[0].flags ? " [options]" : "", syntax->description);
+    for (size_t i = 0; i < MAX_FLAG_GROUPS && syntax->groups[i].flags; i++) {
+        printf("\n%s:\n", syntax->groups[i].title);
+        for (const flag *entry = syntax->groups[i].flags; entry->name; entry++) print_flag(entry);
+    }
+    exit(flush_output() ? EXIT_OK : EXIT_FAILED);
+}
+
+static _Noreturn __attribute__((format(printf, 2, 3))) void
+exit_with_mistake(const command_syntax *syntax, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fprintf(stderr, "keel %s: ", syntax->name);
+    vfprintf(stderr, format, arguments);
+    fprintf(stderr, "\nSee 'keel %s --help'.\n", syntax->name);
+    va_end(arguments);
+    exit(EXIT_BAD_INPUT);
+}
+
+/* ---- Parsing ---- */
+
+/* Finds the flag that `argument` names. As in vLLM, an underscore may stand for a hyphen. */
+static const flag *find_flag(const command_syntax *syntax, const char *argument, void **value) {
+    size_t dashes = argument[1] == '-' ? 2 : 1;
+    int length = (int)strcspn(argument, "=");
+    char name[LONGEST_NAME];
+    snprintf(name, sizeof name, "%.*s", length - (int)dashes, argument + dashes);
+    for (char *c = name; (c = strchr(c, '_'));) *c = '-';
+
+    suggestion search = {.typed = name};
+    suggestion_consider(&search, "help");
+    for (size_t i = 0; i < MAX_FLAG_GROUPS && syntax->groups[i].flags; i++) {
+        for (const flag *entry = syntax->groups[i].flags; entry->name; entry++) {
+            if (dashes == 2 && strcmp(entry->name, name) == 0) {
+                *value = (char *)syntax->groups[i].values + entry->offset;
+                return entry;
+            }
+            suggestion_consider(&search, entry->name);
+        }
+    }
+    if (!search.best) exit_with_mistake(syntax, "unknown option %.*s", length, argument);
+    exit_with_mistake(syntax, "unknown option %.*s; did you mean --%s?", length, argument,
+                      search.best);
+}
+
+/* Reads the flag at argv[0] and returns how many arguments it took. */
+static int read_flag(const command_syntax *syntax, int argc, char **argv) {
+    void *value;
+    const flag *entry = find_flag(syntax, argv[0], &value);
+    const char *equals = strchr(argv[0], '='), *text = equals ? equals + 1 : NULL;
+    if (!entry->value_name && text) exit_with_mistake(syntax, "--%s takes no value", entry->name);
+    bool takes_next = entry->value_name && !text;
+    if (takes_next) {
+        if (argc < 2) exit_with_mistake(syntax, "--%s needs a value", entry->name);
+        text = argv[1];
+    }
+    const char *expected = entry->read(text, value);
+    if (expected) {
+        exit_with_mistake(syntax, "--%s must be %s, not '%s'", entry->name, expected, text);
+    }
+    return takes_next ? 2 : 1;
+}
+
+void parse_arguments(const command_syntax *syntax, int argc, char **argv, const char **operands) {
+    size_t count = 0;
+    bool flags_ended = false;
+    for (int i = 0; i < argc;) {
+        const char *argument = argv[i];
+        if (flags_ended || argument[0] != '-' || !argument[1]) {
+            if (count == MAX_OPERANDS || !syntax->operands[count]) {
+                exit_with_mistake(syntax, "unexpected argument '%s'; text with spaces needs quotes",
+                                  argument);
+            }
+            operands[count++] = argv[i++];
+        } else if (strcmp(argument, "--") == 0) {
+            flags_ended = true;
+            i++;
+        } else if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0) {
+            exit_with_help(syntax);
+        } else {
+            i += read_flag(syntax, argc - i, argv + i);
+        }
+    }
+    for (; count < MAX_OPERANDS && syntax->operands[count]; count++) {
+        const char *name = syntax->operands[count];
+        if (name[0] != '[') exit_with_mistake(syntax, "%s is missing", name);
+        operands[count] = NULL;
+    }
+}

@@ -1,0 +1,57 @@
+/* The command-line parser. One table of flags drives both parsing and --help. */
+#ifndef KEEL_CLI_FLAGS_H
+#define KEEL_CLI_FLAGS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Stores what `text` says in `*value` and returns NULL, or returns what the text should have been,
+ * such as "a positive whole number". A switch gets NULL for its text. */
+typedef const char *flag_reader(const char *text, void *value);
+
+flag_reader flag_on;       /* bool */
+flag_reader flag_off;      /* bool */
+flag_reader flag_text;     /* const char * */
+flag_reader flag_count;    /* int32_t, from 0 */
+flag_reader flag_positive; /* int32_t, from 1 */
+flag_reader flag_number;   /* float, from 0 */
+flag_reader flag_fraction; /* float, above 0 and at most 1 */
+
+typedef struct flag {
+    const char *name;       /* without its dashes; NULL ends a table */
+    const char *value_name; /* such as "N"; NULL for a switch */
+    flag_reader *read;
+    size_t offset; /* of its value in the group's struct */
+    const char *help;
+} flag;
+
+typedef struct flag_group {
+    const char *title;
+    const flag *flags;
+    void *values;
+} flag_group;
+
+enum { MAX_OPERANDS = 4, MAX_FLAG_GROUPS = 4 };
+
+typedef struct command_syntax {
+    const char *name;
+    const char *operands[MAX_OPERANDS]; /* "MODEL"; an optional one is in brackets, "[PROMPT]" */
+    const char *description;            /* whole lines, for --help */
+    flag_group groups[MAX_FLAG_GROUPS];
+} command_syntax;
+
+/* Reads flags into their groups and the other arguments into `operands`, which has room for all
+ * that the syntax names; one that is left out becomes NULL. Exits after --help or bad usage. */
+void parse_arguments(const command_syntax *syntax, int argc, char **argv, const char **operands);
+
+/* Keeps the name that is likeliest to be what was meant. Zero-initialize all but `typed`. */
+typedef struct suggestion {
+    const char *typed;
+    const char *best; /* NULL while no name is close */
+    size_t distance;
+} suggestion;
+
+void suggestion_consider(suggestion *search, const char *name);
+
+#endif

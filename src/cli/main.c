@@ -1,0 +1,66 @@
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/commands.h"
+#include "cli/flags.h"
+#include "cli/report.h"
+#include "keel.h"
+
+typedef struct command {
+    const char *name;
+    int (*run)(int argc, char **argv);
+    const char *summary;
+} command;
+
+static const command commands[] = {
+    {0},
+};
+
+static void print_help(FILE *stream) {
+    fputs("Keel: LLM inference whose answers do not drift.\n\n"
+          "Usage: keel COMMAND MODEL [arguments]\n\n",
+          stream);
+    for (const command *entry = commands; entry->name; entry++) {
+        fprintf(stream, "  %-10s%s\n", entry->name, entry->summary);
+    }
+    fputs("\nMODEL is a folder or a Hugging Face name. For example:\n\n"
+          "  keel run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"\n\n"
+          "'keel COMMAND --help' describes a command, and 'keel --version' gives the version.\n",
+          stream);
+}
+
+static int run_command(const char *name, int argc, char **argv) {
+    suggestion search = {.typed = name};
+    for (const command *entry = commands; entry->name; entry++) {
+        if (strcmp(entry->name, name) == 0) return entry->run(argc, argv);
+        suggestion_consider(&search, entry->name);
+    }
+    if (search.best) {
+        report("unknown command '%s'; did you mean '%s'?", name, search.best);
+    } else {
+        report("unknown command '%s'; see 'keel --help'", name);
+    }
+    return EXIT_BAD_INPUT;
+}
+
+int main(int argc, char **argv) {
+    /* A closed pipe becomes a write error, which commands report like any other. */
+    signal(SIGPIPE, SIG_IGN);
+    if (argc < 2) {
+        print_help(stderr);
+        return EXIT_BAD_INPUT;
+    }
+    const char *name = argv[1];
+    if (strcmp(name, "help") == 0 && argc > 2) {
+        return run_command(argv[2], 1, (char *[]){"--help", NULL});
+    }
+    if (strcmp(name, "help") == 0 || strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
+        print_help(stdout);
+    } else if (strcmp(name, "--version") == 0) {
+        printf("keel %s\n", keel_version());
+    } else {
+        return run_command(name, argc - 2, argv + 2);
+    }
+    return flush_output() ? EXIT_OK : EXIT_FAILED;
+}
