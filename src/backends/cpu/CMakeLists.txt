@@ -1,1 +1,1 @@
-target_sources(keel_objects PRIVATE cpu_backend.c)
+target_sources(keel_objects PRIVATE cpu_backend.c reference_runner.c)

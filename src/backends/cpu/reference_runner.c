@@ -1,0 +1,196 @@
+/* Runs a plan by the functions of ops/reference.h, op by op, from the weights as the file has them.
+ * Everything else is measured against this, so it fuses nothing and keeps every buffer. */
+#include "backends/cpu/runner.h"
+#include "base/sizes.h"
+#include "ops/reference.h"
+
+enum { OUTPUTS_PER_TASK = 32, LOGIT_ROWS = 8 };
+
+typedef struct runner {
+    const kl_cpu *cpu;
+    float *buffers[KL_MAX_BUFFERS]; /* [rows][width]; the head's has LOGIT_ROWS rows */
+    float *staged, *inverse_rms;    /* a matmul's input: [rows][columns] and [rows] */
+    float *scratch;                 /* [LOGIT_ROWS][vocabulary] */
+
+    /* The work in hand. */
+    const kl_step *step;
+    const kl_op *op;
+    const kl_readout *readouts; /* for the head, whose rows these are; otherwise NULL */
+    int32_t row_count;
+} runner;
+
+static float *row_of(const runner *self, int32_t buffer, int32_t row) {
+    return self->buffers[buffer] + (size_t)row * (size_t)self->cpu->plan->buffer_widths[buffer];
+}
+
+static float *staged_row(const runner *self, int32_t row) {
+    return self->staged + (size_t)row * (size_t)self->op->weight->columns;
+}
+
+static int32_t output_width(const runner *self) {
+    return self->cpu->plan->buffer_widths[self->op->output];
+}
+
+static void embed(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_op *op = self->op;
+    kl_reference_widen(row_of(self, op->output, row), op->weight, self->step->tokens[row], 0,
+                       op->weight->columns);
+}
+
+static void stage_input(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const float *in =
+        row_of(self, self->op->inputs[0], self->readouts ? self->readouts[row].row : row);
+    self->inverse_rms[row] =
+        kl_reference_matmul_input(staged_row(self, row), self->op, in, self->cpu->numerics);
+}
+
+static void multiply(void *job, int32_t task, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_op *op = self->op;
+    const int32_t first = task * OUTPUTS_PER_TASK;
+    const int32_t count = KL_MIN(OUTPUTS_PER_TASK, op->weight->rows - first);
+    for (int32_t row = 0; row < self->row_count; row++) {
+        kl_reference_matmul(row_of(self, op->output, row), op, staged_row(self, row),
+                            self->inverse_rms[row], first, count, self->cpu->numerics);
+    }
+}
+
+static void normalize_heads(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const int32_t head_size = self->cpu->plan->attention.head_size;
+    for (int32_t start = 0; start < output_width(self); start += head_size) {
+        kl_reference_head_norm(row_of(self, self->op->output, row) + start, self->op, head_size);
+    }
+}
+
+static void rotate_heads(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_plan *plan = self->cpu->plan;
+    for (int32_t start = 0; start < output_width(self); start += plan->attention.head_size) {
+        kl_reference_rotate(row_of(self, self->op->output, row) + start, &plan->rotary,
+                            self->cpu->rows[row].position);
+    }
+}
+
+static void cache_row(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_cpu *cpu = self->cpu;
+    const kl_attention_shape *shape = &cpu->plan->attention;
+    const kl_cpu_row *place = &cpu->rows[row];
+    const size_t page = (size_t)place->pages[place->position / cpu->cache.page_size];
+    const size_t slot = (size_t)(place->position % cpu->cache.page_size);
+    const float *key = row_of(self, self->op->inputs[1], row);
+    const float *value = row_of(self, self->op->inputs[2], row);
+    for (int32_t head = 0; head < shape->kv_heads; head++) {
+        uint16_t *cached_key = kl_cpu_head_keys(cpu, self->op->cache_layer, head) +
+                               page * cpu->cache.page_length + slot * (size_t)shape->head_size;
+        uint16_t *cached_value = cached_key + cpu->cache.part_length;
+        for (int32_t d = 0; d < shape->head_size; d++) {
+            cached_key[d] = kl_reference_to_cache(*key++, cpu->numerics);
+            cached_value[d] = kl_reference_to_cache(*value++, cpu->numerics);
+        }
+    }
+}
+
+static void attend(void *job, int32_t task, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_cpu *cpu = self->cpu;
+    const kl_attention_shape *shape = &cpu->plan->attention;
+    const int32_t row = task / shape->heads, head = task % shape->heads;
+    const uint16_t *keys =
+        kl_cpu_head_keys(cpu, self->op->cache_layer, head / (shape->heads / shape->kv_heads));
+    const kl_head_cache cache = {keys, keys + cpu->cache.part_length, cpu->rows[row].pages,
+                                 cpu->cache.page_size, cpu->cache.page_length};
+    kl_reference_attend(row_of(self, self->op->output, row) + head * shape->head_size,
+                        row_of(self, self->op->inputs[0], row) + head * shape->head_size, &cache,
+                        cpu->rows[row].position + 1, shape, cpu->numerics);
+}
+
+static void swiglu(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_op *op = self->op;
+    kl_reference_swiglu(row_of(self, op->output, row), row_of(self, op->inputs[0], row),
+                        row_of(self, op->inputs[1], row), output_width(self));
+}
+
+static void read_out(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_readout *readout = &self->readouts[row];
+    const int32_t vocabulary = output_width(self);
+    const float *logits = row_of(self, self->op->output, row);
+    if (readout->logits) memcpy(readout->logits, logits, (size_t)vocabulary * sizeof *logits);
+    if (readout->sample) {
+        kl_reference_sample(readout->sample, logits,
+                            self->scratch + (size_t)row * (size_t)vocabulary, vocabulary,
+                            &readout->sampling, readout->edits);
+    }
+}
+
+static void run_op(runner *self, const kl_op *op) {
+    kl_pool *pool = self->cpu->pool;
+    const int32_t rows = self->row_count;
+    self->op = op;
+    switch (op->kind) {
+    case KL_OP_EMBED: kl_pool_run(pool, embed, self, rows); break;
+    case KL_OP_MATMUL:
+        kl_pool_run(pool, stage_input, self, rows);
+        kl_pool_run(pool, multiply, self, KL_CEIL_DIV(op->weight->rows, OUTPUTS_PER_TASK));
+        break;
+    case KL_OP_HEAD_NORM: kl_pool_run(pool, normalize_heads, self, rows); break;
+    case KL_OP_ROTATE: kl_pool_run(pool, rotate_heads, self, rows); break;
+    case KL_OP_ATTEND:
+        kl_pool_run(pool, cache_row, self, rows);
+        kl_pool_run(pool, attend, self, rows * self->cpu->plan->attention.heads);
+        break;
+    case KL_OP_SWIGLU: kl_pool_run(pool, swiglu, self, rows); break;
+    case KL_OP_KIND_COUNT: break;
+    }
+}
+
+static void run(void *state, const kl_step *step) {
+    runner *self = state;
+    const kl_plan *plan = self->cpu->plan;
+    self->step = step;
+    self->readouts = NULL;
+    self->row_count = step->row_count;
+    for (const kl_op *op = plan->ops; op < kl_plan_head(plan); op++) run_op(self, op);
+    for (int32_t done = 0; done < step->readout_count; done += LOGIT_ROWS) {
+        self->readouts = step->readouts + done;
+        self->row_count = KL_MIN(LOGIT_ROWS, step->readout_count - done);
+        run_op(self, kl_plan_head(plan));
+        kl_pool_run(self->cpu->pool, read_out, self, self->row_count);
+    }
+}
+
+static void *lay_out(const kl_cpu *cpu, kl_arena *arena) {
+    const kl_plan *plan = cpu->plan;
+    const size_t rows = (size_t)cpu->max_rows;
+    runner layout = {.cpu = cpu}, *self = kl_arena_take(arena, 1, sizeof *self);
+    size_t widest_input = 0;
+    for (int32_t buffer = 0; buffer < plan->buffer_count; buffer++) {
+        const bool is_logits = buffer == kl_plan_head(plan)->output;
+        const size_t width = (size_t)plan->buffer_widths[buffer];
+        layout.buffers[buffer] =
+            kl_arena_take(arena, (is_logits ? LOGIT_ROWS : rows) * width, sizeof(float));
+        if (!is_logits) widest_input = KL_MAX(widest_input, width);
+    }
+    layout.staged = kl_arena_take(arena, rows * widest_input, sizeof(float));
+    layout.inverse_rms = kl_arena_take(arena, rows, sizeof(float));
+    layout.scratch =
+        kl_arena_take(arena, LOGIT_ROWS * (size_t)kl_plan_vocabulary(plan), sizeof(float));
+    if (self) *self = layout;
+    return self;
+}
+
+const kl_cpu_runner kl_reference_runner = {.lay_out = lay_out, .run = run};
