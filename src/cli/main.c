@@ -14,6 +14,7 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
+    {"pull", command_pull, "download a model"},
     {0},
 };
 

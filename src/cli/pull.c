@@ -1,0 +1,32 @@
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cli/commands.h"
+#include "cli/flags.h"
+#include "cli/report.h"
+#include "hub/hub.h"
+
+static const command_syntax syntax = {
+    .name = "pull",
+    .operands = {"MODEL"},
+    .description =
+        "Downloads a model into the Hugging Face cache, or brings it up to date, and prints its\n"
+        "folder. MODEL is org/name, or org/name@revision for a branch, tag or commit.\n"
+        "\n"
+        "Environment:\n"
+        "  HF_TOKEN        an access token, for gated and private models\n"
+        "  HF_HUB_CACHE    the cache (default: $HF_HOME/hub, or ~/.cache/huggingface/hub)\n"
+        "  HF_ENDPOINT     a mirror to use in place of https://huggingface.co\n"
+        "  HF_HUB_OFFLINE  1 to use only the cache\n",
+};
+
+int command_pull(int argc, char **argv) {
+    const char *model;
+    parse_arguments(&syntax, argc, argv, &model);
+    char *path;
+    keel_error error;
+    if (hub_pull(model, &path, &error) != KEEL_OK) return report_error(&error);
+    puts(path);
+    free(path);
+    return flush_output() ? EXIT_OK : EXIT_FAILED;
+}
