@@ -19,10 +19,14 @@ typedef struct tiny_model {
 /* A two-layer BF16 Qwen3 of odd sizes, to use as it is or to change. */
 tiny_model tiny_model_default(void);
 
-/* Writes the model to a new temporary folder. */
+/* Writes the model to a new temporary folder. It has no EOS token. */
 kl_path tiny_model_write(const tiny_model *model);
 
-/* Removes that folder and the files in it. */
+/* Writes a safetensors file with this header and these bytes, whether or not they agree. */
+void tiny_model_write_weights(const char *path, const json_t *header, const void *data,
+                              size_t size);
+
+/* Removes a model's folder and the files in it. */
 void tiny_model_remove(const kl_path *folder);
 
 #endif

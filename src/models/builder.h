@@ -1,0 +1,49 @@
+/* Binds a checkpoint's tensors to the ops of a plan.
+ *
+ * The first failure stays in `status`. Later calls then do nothing and give NULL, so that a block
+ * reads as a plain list of ops. Tensors go by transformers' names, less the "model." in front. */
+#ifndef KEEL_MODELS_BUILDER_H
+#define KEEL_MODELS_BUILDER_H
+
+#include "formats/weights.h"
+#include "models/config.h"
+
+/* A gain or bias, widened to f32. */
+typedef struct kl_vector {
+    struct kl_vector *next;
+    float values[];
+} kl_vector;
+
+void kl_vectors_free(kl_vector *first);
+
+typedef struct kl_builder {
+    const kl_config *config;
+    kl_weights *weights;
+    kl_plan *plan;
+    kl_vector **vectors; /* the list that owns what the plan's gains and biases point to */
+    kl_warnings *warnings;
+    keel_error *error;
+    keel_status status;
+
+    char scope[24]; /* put before the names of ops and tensors: "" or, say, "layers.3." */
+    /* The buffers, which every layer uses in turn. */
+    int32_t residual, queries, keys, values, attended, gate, up, activated, logits;
+} kl_builder;
+
+/* The stored "<module>.<part>", or NULL. This neither checks it nor counts it as used. */
+kl_stored_tensor *kl_builder_find(const kl_builder *builder, const char *module, const char *part);
+
+/* "<module>.weight", which must have this shape. */
+const kl_tensor *kl_bind_matrix(kl_builder *builder, const char *module, int32_t rows,
+                                int32_t columns);
+
+/* "<module>.<part>", which must have this length. */
+const float *kl_bind_vector(kl_builder *builder, const char *module, const char *part,
+                            int32_t length);
+
+void kl_builder_add(kl_builder *builder, const char *name, kl_op op);
+
+/* Refuses tensors left unused that belong to the forward pass, and warns of the others. */
+keel_status kl_builder_finish(const kl_builder *builder);
+
+#endif

@@ -1,0 +1,47 @@
+#include "models/config.h"
+
+#include "ops/scalar.h"
+
+static keel_status settle_heads(kl_config *config, const char *path, keel_error *error) {
+    if (!config->kv_heads) config->kv_heads = config->heads;
+    if (!config->head_size) config->head_size = config->hidden_size / config->heads;
+    if (config->heads % config->kv_heads) {
+        return KL_FAIL(error, KEEL_BAD_FILE,
+                       "%s: num_attention_heads (%d) is not a multiple of num_key_value_heads (%d)",
+                       path, config->heads, config->kv_heads);
+    }
+    if (!config->head_size || config->head_size % 2 || config->head_size > KL_MAX_HEAD_SIZE) {
+        return KL_FAIL(error, KEEL_UNSUPPORTED,
+                       "%s: head_dim comes to %d; it must be even and from 2 to %d", path,
+                       config->head_size, KL_MAX_HEAD_SIZE);
+    }
+    if (config->heads > KL_MAX_WIDTH / config->head_size) {
+        return KL_FAIL(error, KEEL_UNSUPPORTED,
+                       "%s: num_attention_heads times head_dim must be at most %d", path,
+                       KL_MAX_WIDTH);
+    }
+    return KEEL_OK;
+}
+
+static keel_status settle_context(kl_config *config, const char *path, kl_warnings *warnings,
+                                  keel_error *error) {
+    double length = kl_rotary_context_length(&config->rotary, config->context_length);
+    if (length > KL_MAX_POSITIONS) {
+        kl_warn(warnings, "%s: the context is cut from %.0f tokens to Keel's limit of %d", path,
+                length, KL_MAX_POSITIONS);
+        length = KL_MAX_POSITIONS;
+    }
+    config->context_length = (int32_t)length;
+    if (!config->sliding_window || config->sliding_window >= config->context_length) return KEEL_OK;
+    return KL_FAIL(error, KEEL_UNSUPPORTED,
+                   "%s: sliding_window (%d) is shorter than the context (%d), and sliding-window "
+                   "attention is not supported; to run texts that fit in the window, lower "
+                   "max_position_embeddings to it",
+                   path, config->sliding_window, config->context_length);
+}
+
+keel_status kl_config_settle(kl_config *config, const char *path, kl_warnings *warnings,
+                             keel_error *error) {
+    KL_TRY(settle_heads(config, path, error));
+    return settle_context(config, path, warnings, error);
+}

@@ -1,0 +1,40 @@
+/* A model's settings, whatever format they came from. */
+#ifndef KEEL_MODELS_CONFIG_H
+#define KEEL_MODELS_CONFIG_H
+
+#include "formats/warnings.h"
+#include "models/model.h"
+#include "models/rotary.h"
+
+enum {
+    KL_MAX_LAYERS = 1024,
+    KL_MAX_WIDTH = 1 << 20, /* of any buffer but the logits */
+    KL_MAX_EOS_TOKENS = 256
+};
+
+typedef struct kl_family kl_family;
+
+typedef struct kl_config {
+    const kl_family *family;
+    int32_t layers, hidden_size, feed_forward_size, vocabulary_size;
+    int32_t heads;
+    int32_t kv_heads;  /* 0: as many as `heads` */
+    int32_t head_size; /* 0: hidden_size / heads */
+    int32_t context_length;
+    int32_t sliding_window; /* 0: every layer sees the whole context */
+    float norm_epsilon;
+    bool attention_bias, mlp_bias; /* for the families that have these switches */
+    bool tied_head;
+    kl_rotary_config rotary;
+
+    int32_t eos_tokens[KL_MAX_EOS_TOKENS];
+    size_t eos_token_count;
+    kl_sampling_defaults sampling;
+} kl_config;
+
+/* Works out the sizes that follow from others and checks that they fit together. The reader of
+ * `path` has already held each one to its own range. */
+keel_status kl_config_settle(kl_config *config, const char *path, kl_warnings *warnings,
+                             keel_error *error);
+
+#endif

@@ -1,0 +1,129 @@
+#include "models/model.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "formats/safetensors.h"
+#include "models/config_json.h"
+#include "models/family.h"
+
+struct keel_model {
+    kl_config config;
+    kl_weights weights;
+    kl_vector *vectors;
+    kl_plan plan;
+
+    keel_model_info info;
+    keel_tensor_info *tensors; /* [info.tensor_count] */
+    kl_warnings warnings;
+    char rotary[256];
+};
+
+static keel_status check_folder(const char *path, keel_error *error) {
+    struct stat status;
+    if (stat(path, &status) != 0) {
+        return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", path, strerror(errno));
+    }
+    if (S_ISDIR(status.st_mode)) return KEEL_OK;
+    const char *extension = strrchr(path, '.');
+    if (extension && strcmp(extension, ".gguf") == 0) {
+        return KL_FAIL(error, KEEL_UNSUPPORTED,
+                       "%s: GGUF is not supported; use the model's safetensors repository", path);
+    }
+    return KL_FAIL(error, KEEL_BAD_FILE,
+                   "%s: this is a file; give the folder that holds config.json and the weights",
+                   path);
+}
+
+static keel_status list_tensors(keel_model *model, keel_error *error) {
+    model->tensors = calloc(model->weights.count, sizeof *model->tensors);
+    if (!model->tensors) return KL_FAIL_MEMORY(error);
+    for (size_t i = 0; i < model->weights.count; i++) {
+        const kl_stored_tensor *stored = &model->weights.tensors[i];
+        if (!stored->used) continue;
+        const kl_tensor *tensor = &stored->tensor;
+        model->tensors[model->info.tensor_count++] = (keel_tensor_info){
+            tensor->name, stored->type, tensor->rows, tensor->columns, stored->bytes};
+        model->info.parameters += (uint64_t)tensor->rows * (uint64_t)tensor->columns;
+        model->info.weight_bytes += stored->bytes;
+    }
+    return KEEL_OK;
+}
+
+static keel_status describe(keel_model *model, keel_error *error) {
+    const kl_config *config = &model->config;
+    model->info = (keel_model_info){
+        .architecture = config->family->name,
+        .layers = config->layers,
+        .hidden_size = config->hidden_size,
+        .feed_forward_size = config->feed_forward_size,
+        .heads = config->heads,
+        .kv_heads = config->kv_heads,
+        .head_size = config->head_size,
+        .vocabulary_size = config->vocabulary_size,
+        .context_length = config->context_length,
+        .tied_head = kl_plan_head(&model->plan)->weight == model->plan.ops[0].weight,
+        .rotary = model->rotary,
+        .kv_bytes_per_token = kl_plan_kv_bytes_per_token(&model->plan),
+        .eos_tokens = config->eos_tokens,
+        .eos_token_count = config->eos_token_count,
+        .warnings = model->warnings.messages,
+        .warning_count = model->warnings.count,
+    };
+    KL_TRY(kl_rotary_describe(model->rotary, sizeof model->rotary, &config->rotary, error));
+    return list_tensors(model, error);
+}
+
+static keel_status load(keel_model *model, const char *folder, keel_error *error) {
+    KL_TRY(kl_config_read_json(&model->config, folder, &model->warnings, error));
+    KL_TRY(kl_safetensors_read_folder(&model->weights, folder, &model->warnings, error));
+    kl_builder builder = {.config = &model->config,
+                          .weights = &model->weights,
+                          .plan = &model->plan,
+                          .vectors = &model->vectors,
+                          .warnings = &model->warnings,
+                          .error = error};
+    KL_TRY(kl_build_plan(&builder));
+    return describe(model, error);
+}
+
+keel_status keel_model_open(const char *path, keel_model **model, keel_error *error) {
+    *model = NULL;
+    KL_TRY(check_folder(path, error));
+    keel_model *opened = calloc(1, sizeof *opened);
+    if (!opened) return KL_FAIL_MEMORY(error);
+    const keel_status status = load(opened, path, error);
+    if (status == KEEL_OK) {
+        *model = opened;
+    } else {
+        keel_model_close(opened);
+    }
+    return status;
+}
+
+void keel_model_close(keel_model *model) {
+    if (!model) return;
+    free(model->tensors);
+    kl_plan_free(&model->plan);
+    kl_vectors_free(model->vectors);
+    kl_weights_close(&model->weights);
+    free(model);
+}
+
+const keel_model_info *keel_model_get_info(const keel_model *model) {
+    return &model->info;
+}
+
+const keel_tensor_info *keel_model_get_tensor(const keel_model *model, size_t index) {
+    return index < model->info.tensor_count ? &model->tensors[index] : NULL;
+}
+
+const kl_plan *kl_model_plan(const keel_model *model) {
+    return &model->plan;
+}
+
+const kl_sampling_defaults *kl_model_sampling_defaults(const keel_model *model) {
+    return &model->config.sampling;
+}
