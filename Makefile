@@ -1,0 +1,55 @@
+# Each target does its own set-up. docs/development.md describes them.
+
+MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+CMAKE_FLAGS ?=
+
+VENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/keel/venv
+PYTEST = "$(VENV)/bin/python" -m pytest
+CTEST = ctest --output-on-failure --no-tests=error --parallel $$(nproc) --test-dir
+export CMAKE_GENERATOR ?= Ninja
+
+# $(call cmake_build,FOLDER,OPTIONS)
+cmake_build = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) && cmake --build $(1)
+ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=address,undefined
+TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
+
+.PHONY: all demo test test-all lint format clean test-build venv
+.NOTPARALLEL:
+
+all:
+	@scripts/install-packages.sh build
+	$(call cmake_build,build,-DKEEL_TESTS=OFF)
+
+demo: all
+	@scripts/demo.sh build/keel "$(MODEL)"
+
+test: test-build venv
+	$(CTEST) build
+	$(call cmake_build,build-asan,$(ASAN))
+	$(CTEST) build-asan
+	$(call cmake_build,build-tsan,$(TSAN))
+	$(CTEST) build-tsan --label-regex threads
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
+	KEEL_BUILD=build-asan $(PYTEST) -m "not slow"
+
+lint: test-build venv
+	@scripts/install-packages.sh lint
+	@scripts/lint.sh check "$(VENV)"
+
+format: venv
+	@scripts/install-packages.sh lint
+	@scripts/lint.sh format "$(VENV)"
+
+clean:
+	rm -rf build build-asan build-tsan
+
+test-build:
+	@scripts/install-packages.sh build test
+	$(call cmake_build,build,-DKEEL_TESTS=ON)
+
+venv:
+	@scripts/install-packages.sh python
+	@scripts/install-python-packages.sh "$(VENV)"

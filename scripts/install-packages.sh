@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Usage: install-packages.sh GROUP...
+# Installs what this machine lacks of the groups build, test, lint and python. Where apt cannot do
+# that, it lists what is missing and fails. Anything already there counts, however it was installed.
+set -euo pipefail
+
+missing=()
+
+# need PACKAGE COMMAND...: Debian's PACKAGE is missing if COMMAND fails.
+need() {
+    "${@:2}" >/dev/null 2>&1 || missing+=("$1")
+}
+
+has_cmake() {
+    printf '3.25\n%s\n' "$(cmake --version | awk '{ print $3; exit }')" | sort -C -V
+}
+
+has_certificates() {
+    [[ -e /etc/ssl/certs/ca-certificates.crt || ! -e /etc/debian_version ]]
+}
+
+check_build() {
+    need make command -v make
+    need gcc command -v "${CC:-cc}"
+    need libc6-dev "${CC:-cc}" -E -include stdio.h -x c /dev/null
+    need cmake has_cmake
+    need ninja-build command -v ninja
+    need pkg-config command -v pkg-config
+    need ca-certificates has_certificates
+    need libjansson-dev pkg-config --exists jansson
+    need libpcre2-dev pkg-config --exists libpcre2-8
+    need libutf8proc-dev pkg-config --exists libutf8proc
+    need libxxhash-dev pkg-config --exists libxxhash
+    need libcurl4-openssl-dev pkg-config --exists libcurl
+    need libssl-dev pkg-config --exists libcrypto
+    need libedit-dev pkg-config --exists libedit
+    if command -v nvcc >/dev/null; then
+        need g++ command -v g++ # nvcc preprocesses with it
+    fi
+}
+
+check_test() {
+    need libcmocka-dev pkg-config --exists cmocka
+    need openssl command -v openssl
+    need clang-19 command -v clang-19
+    need lld-19 command -v ld.lld-19
+}
+
+check_lint() {
+    need clang-format command -v clang-format
+    need clang-tidy command -v clang-tidy
+}
+
+check_python() {
+    need python3-venv python3 -c 'import ensurepip, venv'
+    need ca-certificates has_certificates
+}
+
+fail() {
+    echo "$1 Install these (the names are Debian's), then try again:" >&2
+    printf '  %s\n' "${missing[@]}" >&2
+    exit 1
+}
+
+for group; do "check_$group"; done
+((${#missing[@]})) || exit 0
+
+command -v apt-get >/dev/null || fail "Some packages are missing, and this system has no apt-get."
+apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+if (($(id -u) != 0)); then
+    command -v sudo >/dev/null || fail "Some packages are missing, and installing them needs root."
+    apt=(sudo "${apt[@]}")
+fi
+
+echo "Installing ${missing[*]}" >&2
+# One broken third-party source fails the update, yet need not stop the install.
+"${apt[@]}" update || true
+"${apt[@]}" install --yes --no-install-recommends "${missing[@]}" >/dev/null ||
+    fail "apt-get could not install the missing packages."

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Usage: lint.sh check|format VENV
+# `check` runs every linter, even after one has failed. It reads build/compile_commands.json.
+set -uo pipefail
+action=$1
+bin=$2/bin
+cd "$(dirname "$0")/.." || exit
+
+sources() {
+    find . \( -path './build*' -o -path './.?*' \) -prune -o -type f \( "$@" \) -print0 | sort -z
+}
+
+c_and_cuda() {
+    sources -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh'
+}
+
+if [[ $action == format ]]; then
+    c_and_cuda | xargs -0 clang-format -i &&
+        "$bin/ruff" check --quiet --select I --fix &&
+        "$bin/ruff" format --quiet
+    exit
+fi
+
+failed=()
+
+check() {
+    echo "== $1"
+    "${@:2}" || failed+=("$1")
+}
+
+# clang-tidy counts the warnings that it suppressed in system headers, even when quiet.
+tidy() {
+    sources -name '*.c' | xargs -0 -n 4 -P "$(nproc)" clang-tidy --quiet -p build 2>&1 |
+        sed '/^[0-9]* warnings\? generated\.$/d'
+}
+
+check clang-format xargs -0 clang-format --dry-run --Werror < <(c_and_cuda)
+check "ruff check" "$bin/ruff" check --quiet
+check "ruff format" "$bin/ruff" format --quiet --check
+check mypy xargs -0 -r "$bin/mypy" < <(sources -name '*.py' -not -path './tests/*')
+check clang-tidy tidy
+
+if ((${#failed[@]})); then
+    printf 'Failed: %s\n' "${failed[@]}" >&2
+    exit 1
+fi
