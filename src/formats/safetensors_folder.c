@@ -1,7 +1,6 @@
 /* Finding the safetensors files of a model's folder. */
 #include <string.h>
 
-#include "base/sizes.h"
 #include "formats/safetensors.h"
 
 #define SINGLE_FILE "model.safetensors"
@@ -69,19 +68,10 @@ static keel_status read_index(kl_weights *weights, const char *folder, keel_erro
     return status;
 }
 
-static keel_status explain_no_weights(const char *folder, keel_error *error) {
-    static const char *const PICKLES[] = {"pytorch_model.bin", "pytorch_model.bin.index.json"};
-    for (size_t i = 0; i < KL_COUNT(PICKLES); i++) {
-        const kl_path path = kl_path_join(folder, PICKLES[i]);
-        if (!kl_path_exists(path.text)) continue;
-        return KL_FAIL(error, KEEL_UNSUPPORTED,
-                       "%s: PyTorch pickles are not supported; load the model with transformers "
-                       "and call save_pretrained, which writes " SINGLE_FILE,
-                       path.text);
-    }
-    return KL_FAIL(error, KEEL_BAD_FILE,
-                   "%s: the weights are missing: there is no " SINGLE_FILE " and no " INDEX_FILE,
-                   folder);
+bool kl_safetensors_exist(const char *folder) {
+    const kl_path index = kl_path_join(folder, INDEX_FILE);
+    const kl_path single = kl_path_join(folder, SINGLE_FILE);
+    return kl_path_exists(index.text) || kl_path_exists(single.text);
 }
 
 keel_status kl_safetensors_read_folder(kl_weights *weights, const char *folder,
@@ -96,7 +86,11 @@ keel_status kl_safetensors_read_folder(kl_weights *weights, const char *folder,
         }
         return KEEL_OK;
     }
-    if (!kl_path_exists(single.text)) return explain_no_weights(folder, error);
+    if (!kl_path_exists(single.text)) {
+        return KL_FAIL(
+            error, KEEL_BAD_FILE,
+            "%s: the weights are missing: there is no " SINGLE_FILE " and no " INDEX_FILE, folder);
+    }
     weights->listing = single;
     KL_TRY(kl_safetensors_read_file(weights, single.text, error));
     return kl_weights_sort(weights, error);

@@ -1,13 +1,11 @@
 #include "models/model.h"
 
-#include <errno.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
 
 #include "formats/safetensors.h"
 #include "models/config_json.h"
 #include "models/family.h"
+#include "models/folder.h"
 
 struct keel_model {
     kl_config config;
@@ -20,22 +18,6 @@ struct keel_model {
     kl_warnings warnings;
     char rotary[256];
 };
-
-static keel_status check_folder(const char *path, keel_error *error) {
-    struct stat status;
-    if (stat(path, &status) != 0) {
-        return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", path, strerror(errno));
-    }
-    if (S_ISDIR(status.st_mode)) return KEEL_OK;
-    const char *extension = strrchr(path, '.');
-    if (extension && strcmp(extension, ".gguf") == 0) {
-        return KL_FAIL(error, KEEL_UNSUPPORTED,
-                       "%s: GGUF is not supported; use the model's safetensors repository", path);
-    }
-    return KL_FAIL(error, KEEL_BAD_FILE,
-                   "%s: this is a file; give the folder that holds config.json and the weights",
-                   path);
-}
 
 static keel_status list_tensors(keel_model *model, keel_error *error) {
     model->tensors = calloc(model->weights.count, sizeof *model->tensors);
@@ -91,7 +73,7 @@ static keel_status load(keel_model *model, const char *folder, keel_error *error
 
 keel_status keel_model_open(const char *path, keel_model **model, keel_error *error) {
     *model = NULL;
-    KL_TRY(check_folder(path, error));
+    KL_TRY(kl_check_model_folder(path, error));
     keel_model *opened = calloc(1, sizeof *opened);
     if (!opened) return KL_FAIL_MEMORY(error);
     const keel_status status = load(opened, path, error);

@@ -1,0 +1,3 @@
+foreach(name test_model_plan test_model_config test_model_files)
+  keel_add_test(${name} SOURCES checkpoint.c)
+endforeach()
