@@ -3,12 +3,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/sizes.h"
-
-static const kl_family *const FAMILIES[] = {&kl_llama, &kl_mistral, &kl_qwen2, &kl_qwen3};
+static const kl_family *const FAMILIES[] = {&kl_llama, &kl_mistral, &kl_qwen2, &kl_qwen3, NULL};
 
 const kl_family *kl_family_find(const char *name) {
-    for (size_t i = 0; i < KL_COUNT(FAMILIES); i++) {
+    for (size_t i = 0; FAMILIES[i]; i++) {
         if (strcmp(name, FAMILIES[i]->name) == 0) return FAMILIES[i];
     }
     return NULL;
@@ -16,8 +14,8 @@ const kl_family *kl_family_find(const char *name) {
 
 void kl_family_list(char *text, size_t size) {
     size_t length = 0;
-    for (size_t i = 0; i < KL_COUNT(FAMILIES) && length < size; i++) {
-        const char *separator = i == 0 ? "" : i + 1 < KL_COUNT(FAMILIES) ? ", " : " and ";
+    for (size_t i = 0; FAMILIES[i] && length < size; i++) {
+        const char *separator = i == 0 ? "" : FAMILIES[i + 1] ? ", " : " and ";
         length +=
             (size_t)snprintf(text + length, size - length, "%s%s", separator, FAMILIES[i]->name);
     }
