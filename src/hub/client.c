@@ -16,7 +16,6 @@ enum {
     MAX_RETRIES = 5, /* in a row, without a new byte */
     FIRST_PAUSE_MS = 250,
     MAX_PAUSE_SECONDS = 300,
-    MAX_LISTING_BYTES = 64 << 20,
     RECEIVE_BUFFER_BYTES = 512 << 10,
     URL_SIZE = HUB_SETTING_SIZE + 2048
 };
@@ -30,18 +29,14 @@ struct hub_client {
     bool has_answered, unreachable;
 };
 
-typedef struct http_request {
+/* One try at a request. */
+typedef struct http_attempt {
     hub_client *client;
-    char url[URL_SIZE];
-    const char *subject; /* what is asked for, for messages */
-    hub_sink *sink;      /* NULL for HEAD */
-    int64_t max_length;
-    bool resumable;
-    keel_error *error;
-    /* Of the current attempt: */
+    const hub_request *request;
     int64_t offset; /* where the next byte of the body belongs; -1 before the first */
     keel_status sink_status;
-} http_request;
+    keel_error *error;
+} http_attempt;
 
 /* ---- The client ---- */
 
@@ -124,6 +119,10 @@ void hub_client_destroy(hub_client *client) {
     free(client);
 }
 
+const char *hub_client_host(const hub_client *client) {
+    return client->host;
+}
+
 bool hub_client_is_unreachable(const hub_client *client) {
     return client->unreachable;
 }
@@ -146,46 +145,51 @@ static const char *header(const hub_client *client, const char *name) {
     return header_at(client, -1, name);
 }
 
-/* The Hub describes a file in the redirect to its content, whose own ETag means something else. */
-static const char *linked_header(const hub_client *client, const char *linked, const char *plain) {
+const char *hub_client_linked_header(const hub_client *client, const char *linked,
+                                     const char *plain) {
     for (int hop = 0; hop <= MAX_REDIRECTS; hop++) {
         if (*header_at(client, hop, linked)) return header_at(client, hop, linked);
     }
     return header(client, plain);
 }
 
-static bool is_described(const http_request *request) {
-    return !request->sink && *header(request->client, "X-Linked-Etag") &&
-           *header(request->client, "X-Linked-Size");
+/* A HEAD request stops here, short of the storage host, whose signed URLs need only allow GET. */
+static bool is_described(const http_attempt *attempt) {
+    const hub_client *client = attempt->client;
+    return attempt->request->kind == HUB_DESCRIPTION && response_code(client) < 400 &&
+           *header(client, "X-Linked-Etag") && *header(client, "X-Linked-Size");
 }
 
-/* Stops a HEAD request short of the storage host, whose signed URLs need only allow GET. */
 static size_t on_header(const char *line, size_t size, size_t count, void *context) {
     (void)line;
     return is_described(context) ? 0 : size * count;
 }
 
-static keel_status find_body_offset(http_request *request) {
-    request->offset = 0;
-    if (response_code(request->client) != 206) return KEEL_OK;
-    char expected[48];
-    request->offset = request->resumable ? request->sink->length : 0;
-    snprintf(expected, sizeof expected, "bytes %" PRId64 "-", request->offset);
-    if (strncmp(header(request->client, "Content-Range"), expected, strlen(expected)) == 0) {
-        return KEEL_OK;
-    }
-    return HUB_FAIL(request->error, "%s sent the wrong part of %s", request->client->host,
-                    request->subject);
+static int64_t resume_offset(const hub_request *request) {
+    return request->kind == HUB_CONTENT ? request->sink->length : 0;
 }
 
-static keel_status take_body(http_request *request, const char *data, size_t count) {
-    if (request->offset < 0) HUB_TRY(find_body_offset(request));
-    if ((int64_t)count > request->max_length - request->offset) {
-        return HUB_FAIL(request->error, "%s sent more than %" PRId64 " bytes for %s",
-                        request->client->host, request->max_length, request->subject);
+static keel_status find_body_offset(http_attempt *attempt) {
+    const hub_client *client = attempt->client;
+    attempt->offset = 0;
+    if (response_code(client) != 206) return KEEL_OK;
+    attempt->offset = resume_offset(attempt->request);
+    char expected[48];
+    snprintf(expected, sizeof expected, "bytes %" PRId64 "-", attempt->offset);
+    if (strncmp(header(client, "Content-Range"), expected, strlen(expected)) == 0) return KEEL_OK;
+    return HUB_FAIL(attempt->error, "%s sent the wrong part of %s", client->host,
+                    attempt->request->subject);
+}
+
+static keel_status take_body(http_attempt *attempt, const char *data, size_t count) {
+    const hub_request *request = attempt->request;
+    if (attempt->offset < 0) HUB_TRY(find_body_offset(attempt));
+    if ((int64_t)count > request->max_length - attempt->offset) {
+        return HUB_FAIL(attempt->error, "%s sent more than %" PRId64 " bytes for %s",
+                        attempt->client->host, request->max_length, request->subject);
     }
-    HUB_TRY(request->sink->write(request->sink, request->offset, data, count, request->error));
-    request->offset += (int64_t)count;
+    HUB_TRY(request->sink->write(request->sink, attempt->offset, data, count, attempt->error));
+    attempt->offset += (int64_t)count;
     return KEEL_OK;
 }
 
@@ -194,21 +198,20 @@ static bool is_success(long code) {
 }
 
 static size_t on_body(const char *data, size_t size, size_t count, void *context) {
-    http_request *request = context;
-    if (!is_success(response_code(request->client))) return 0;
-    request->sink_status = take_body(request, data, size * count);
-    return request->sink_status == KEEL_OK ? size * count : 0;
+    http_attempt *attempt = context;
+    if (!is_success(response_code(attempt->client))) return 0;
+    attempt->sink_status = take_body(attempt, data, size * count);
+    return attempt->sink_status == KEEL_OK ? size * count : 0;
 }
 
-static keel_status explain_refusal(const http_request *request, long code) {
-    const hub_client *client = request->client;
-    const hub_name *name = client->name;
+static keel_status explain_refusal(const hub_client *client, const hub_request *request,
+                                   keel_error *error) {
+    const long code = response_code(client);
     const char *kind = header(client, "X-Error-Code"), *reason = header(client, "X-Error-Message");
     const bool has_token = *client->settings.token;
-    keel_error *error = request->error;
     if (strcmp(kind, "GatedRepo") == 0) {
         return HUB_FAIL(error, "the model is gated: ask for access at https://%s/%s/%s%s",
-                        client->host, name->owner, name->model,
+                        client->host, client->name->owner, client->name->model,
                         has_token ? " from the account that your token belongs to"
                                   : ", then set HF_TOKEN to an access token");
     }
@@ -219,10 +222,10 @@ static keel_status explain_refusal(const http_request *request, long code) {
         return HUB_FAIL(error, "%s rejected your access token; check HF_TOKEN or the token file",
                         client->host);
     }
-    const bool is_listing = request->sink && !request->resumable;
-    if (strcmp(kind, "RepoNotFound") == 0 || (is_listing && (code == 401 || code == 404))) {
-        return HUB_FAIL(error, "no such folder, and %s has no such model; if it is private, %s",
-                        client->host, has_token ? "your token cannot read it" : "set HF_TOKEN");
+    /* The Hub does not tell strangers whether a private repository exists. */
+    if (request->kind == HUB_LISTING && (code == 401 || code == 404)) {
+        return HUB_FAIL(error, "%s has no such model; if it is private, %s", client->host,
+                        has_token ? "your token cannot read it" : "set HF_TOKEN");
     }
     return HUB_FAIL(error, "%s answered HTTP %ld for %s%s%.300s", client->host, code,
                     request->subject, *reason ? ": " : "", reason);
@@ -248,186 +251,94 @@ static bool may_pass(const hub_client *client, CURLcode result) {
     }
 }
 
-static CURLcode perform(http_request *request) {
-    CURL *curl = request->client->curl;
-    const int64_t start = request->resumable ? request->sink->length : 0;
+static CURLcode perform(http_attempt *attempt) {
+    CURL *curl = attempt->client->curl;
+    const CURLoption method =
+        attempt->request->kind == HUB_DESCRIPTION ? CURLOPT_NOBODY : CURLOPT_HTTPGET;
+    const int64_t start = resume_offset(attempt->request);
     char range[32];
     snprintf(range, sizeof range, "%" PRId64 "-", start);
-    request->offset = -1;
-    request->sink_status = KEEL_OK;
-    CURLcode code = curl_easy_setopt(curl, CURLOPT_URL, request->url);
+    CURLcode code = curl_easy_setopt(curl, method, 1L);
     if (!code) code = curl_easy_setopt(curl, CURLOPT_RANGE, start ? range : NULL);
-    if (!code) code = curl_easy_setopt(curl, request->sink ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
     if (!code) code = curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
-    if (!code) code = curl_easy_setopt(curl, CURLOPT_HEADERDATA, request);
+    if (!code) code = curl_easy_setopt(curl, CURLOPT_HEADERDATA, attempt);
     if (!code) code = curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
-    if (!code) code = curl_easy_setopt(curl, CURLOPT_WRITEDATA, request);
+    if (!code) code = curl_easy_setopt(curl, CURLOPT_WRITEDATA, attempt);
     return code ? code : curl_easy_perform(curl);
 }
 
-static keel_status attempt(http_request *request, bool *retry) {
-    hub_client *client = request->client;
-    const CURLcode result = perform(request);
+static keel_status try_once(hub_client *client, const hub_request *request, bool *retry,
+                            keel_error *error) {
+    http_attempt attempt = {.client = client, .request = request, .offset = -1, .error = error};
+    const CURLcode result = perform(&attempt);
     const long code = response_code(client);
     *retry = client->unreachable = false;
     client->has_answered |= code != 0;
-    HUB_TRY(request->sink_status);
-    const bool is_whole = request->resumable && request->sink->length == request->max_length;
-    if (is_whole || (result == CURLE_WRITE_ERROR && code < 400 && is_described(request))) {
+    HUB_TRY(attempt.sink_status);
+    if (request->kind == HUB_CONTENT && request->sink->length == request->max_length)
         return KEEL_OK;
-    }
-    if (result != CURLE_OK && result != CURLE_WRITE_ERROR) {
+    const bool stopped_by_us = result == CURLE_WRITE_ERROR;
+    if (stopped_by_us && is_described(&attempt)) return KEEL_OK;
+    if (result != CURLE_OK && !stopped_by_us) {
         client->unreachable = true;
         *retry = may_pass(client, result);
-        return HUB_FAIL(request->error, "cannot get %s from %s: %s", request->subject, client->host,
+        return HUB_FAIL(error, "the request to %s for %s failed: %s", client->host,
+                        request->subject,
                         *client->curl_message ? client->curl_message : curl_easy_strerror(result));
     }
     if (!is_success(code)) {
         *retry = client->unreachable = code == 408 || code == 429 || code >= 500;
-        return explain_refusal(request, code);
+        return explain_refusal(client, request, error);
     }
-    *retry = request->resumable;
-    if (!request->resumable) return KEEL_OK;
-    return HUB_FAIL(request->error, "%s sent only part of %s", client->host, request->subject);
+    if (request->kind != HUB_CONTENT) return KEEL_OK;
+    *retry = true;
+    return HUB_FAIL(error, "%s sent only part of %s", client->host, request->subject);
 }
 
-static void pause_before_retry(const http_request *request, int retries) {
+static void pause_before_retry(const hub_client *client, int retries, const char *cause) {
     curl_off_t asked = 0;
-    curl_easy_getinfo(request->client->curl, CURLINFO_RETRY_AFTER, &asked);
+    curl_easy_getinfo(client->curl, CURLINFO_RETRY_AFTER, &asked);
     long pause_ms = (long)FIRST_PAUSE_MS << retries;
     if (asked > 0) pause_ms = 1000 * (asked < MAX_PAUSE_SECONDS ? asked : MAX_PAUSE_SECONDS);
     hub_progress_clear();
-    fprintf(stderr, "Retrying in %g s: %s\n", (double)pause_ms / 1000, request->error->message);
+    fprintf(stderr, "Retrying in %g s: %s\n", (double)pause_ms / 1000, cause);
     nanosleep(&(struct timespec){pause_ms / 1000, pause_ms % 1000 * 1000000}, NULL);
 }
 
-static keel_status send_request(http_request *request) {
-    int64_t furthest = request->resumable ? request->sink->length : 0;
+static keel_status set_url(hub_client *client, const hub_request *request, keel_error *error) {
+    const char *endpoint = client->settings.endpoint;
+    const hub_name *name = client->name;
+    char url[URL_SIZE];
+    char *escaped =
+        curl_easy_escape(client->curl, request->file ? request->file : request->revision, 0);
+    if (!escaped) return HUB_FAIL_MEMORY(error);
+    if (request->file) {
+        for (char *at = escaped; (at = strstr(at, "%2F"));) { /* A file's folders stay folders. */
+            *at++ = '/';
+            memmove(at, at + 2, strlen(at + 2) + 1);
+        }
+        snprintf(url, sizeof url, "%s/%s/%s/resolve/%s/%s", endpoint, name->owner, name->model,
+                 request->revision, escaped);
+    } else {
+        snprintf(url, sizeof url, "%s/api/models/%s/%s/revision/%s", endpoint, name->owner,
+                 name->model, escaped);
+    }
+    curl_free(escaped);
+    if (curl_easy_setopt(client->curl, CURLOPT_URL, url) != CURLE_OK) return HUB_FAIL_MEMORY(error);
+    return KEEL_OK;
+}
+
+keel_status hub_client_send(hub_client *client, const hub_request *request, keel_error *error) {
+    HUB_TRY(set_url(client, request, error));
+    int64_t furthest = resume_offset(request);
     for (int retries = 0;; retries++) {
         bool retry;
-        const keel_status status = attempt(request, &retry);
-        if (request->resumable && request->sink->length > furthest) {
-            furthest = request->sink->length;
+        const keel_status status = try_once(client, request, &retry, error);
+        if (resume_offset(request) > furthest) {
+            furthest = resume_offset(request);
             retries = 0;
         }
         if (!retry || retries == MAX_RETRIES) return status;
-        pause_before_retry(request, retries);
+        pause_before_retry(client, retries, error->message);
     }
-}
-
-/* The URL is the endpoint, `prefix`, the repository, `route` and `last`, which is escaped. */
-static keel_status set_url(http_request *request, const char *prefix, const char *route,
-                           const char *last, bool keep_slashes) {
-    const hub_client *client = request->client;
-    char *escaped = curl_easy_escape(client->curl, last, 0);
-    if (!escaped) return HUB_FAIL_MEMORY(request->error);
-    for (char *at = escaped; keep_slashes && (at = strstr(at, "%2F"));) {
-        *at++ = '/';
-        memmove(at, at + 2, strlen(at + 2) + 1);
-    }
-    snprintf(request->url, sizeof request->url, "%s%s/%s/%s/%s/%s", client->settings.endpoint,
-             prefix, client->name->owner, client->name->model, route, escaped);
-    curl_free(escaped);
-    return KEEL_OK;
-}
-
-static keel_status send_file_request(http_request *request, const hub_file *file) {
-    char route[64];
-    snprintf(route, sizeof route, "resolve/%s", file->commit.id);
-    request->subject = file->name;
-    HUB_TRY(set_url(request, "", route, file->name, true));
-    return send_request(request);
-}
-
-keel_status hub_client_describe(hub_client *client, hub_file *file, keel_error *error) {
-    HUB_TRY(send_file_request(&(http_request){.client = client, .error = error}, file));
-    const char *etag = linked_header(client, "X-Linked-Etag", "ETag");
-    etag += strspn(etag, "W/\"");
-    const size_t digits = strcspn(etag, "\"");
-    snprintf(file->etag, sizeof file->etag, "%.*s", (int)digits, etag);
-    if ((digits != HUB_SHA1_DIGITS && digits != HUB_SHA256_DIGITS) ||
-        !hub_is_hash(file->etag, digits)) {
-        return HUB_FAIL(error, "%s gave no hash (ETag) to check %s against", client->host,
-                        file->name);
-    }
-    const char *size = linked_header(client, "X-Linked-Size", "Content-Length");
-    char *end;
-    file->size = strtoll(size, &end, 10);
-    if (end == size || *end || file->size < 0) {
-        return HUB_FAIL(error, "%s gave no size for %s", client->host, file->name);
-    }
-    return KEEL_OK;
-}
-
-keel_status hub_client_download(hub_client *client, const hub_file *file, hub_sink *sink,
-                                keel_error *error) {
-    if (sink->length == file->size) return KEEL_OK;
-    http_request request = {.client = client,
-                            .sink = sink,
-                            .max_length = file->size,
-                            .resumable = true,
-                            .error = error};
-    return send_file_request(&request, file);
-}
-
-/* ---- Listings ---- */
-
-typedef struct memory_sink {
-    hub_sink base;
-    char *data;
-} memory_sink;
-
-static keel_status write_to_memory(hub_sink *sink, int64_t offset, const char *data, size_t count,
-                                   keel_error *error) {
-    memory_sink *memory = (memory_sink *)sink;
-    char *grown = realloc(memory->data, (size_t)offset + count + 1);
-    if (!grown) return HUB_FAIL_MEMORY(error);
-    memcpy(grown + offset, data, count);
-    memory->data = grown;
-    sink->length = offset + (int64_t)count;
-    return KEEL_OK;
-}
-
-static keel_status read_listing(const hub_client *client, const json_t *reply, hub_commit *commit,
-                                json_t **files, keel_error *error) {
-    const char *id = json_string_value(json_object_get(reply, "sha"));
-    const json_t *siblings = json_object_get(reply, "siblings");
-    if (!id || !hub_parse_commit(id, commit) || !json_is_array(siblings)) {
-        return HUB_FAIL(error,
-                        "%s did not answer with a commit and its files; check HF_ENDPOINT and any "
-                        "proxy",
-                        client->host);
-    }
-    *files = json_object();
-    for (size_t i = 0; *files && i < json_array_size(siblings); i++) {
-        const json_t *name = json_object_get(json_array_get(siblings, i), "rfilename");
-        if (json_is_string(name) &&
-            json_object_set_new(*files, json_string_value(name), json_null())) {
-            json_decref(*files);
-            *files = NULL;
-        }
-    }
-    return *files ? KEEL_OK : HUB_FAIL_MEMORY(error);
-}
-
-keel_status hub_client_list(hub_client *client, const char *revision, hub_commit *commit,
-                            json_t **files, keel_error *error) {
-    char subject[HUB_NAME_MAX + 16];
-    snprintf(subject, sizeof subject, "revision %s", revision);
-    memory_sink body = {.base.write = write_to_memory};
-    http_request request = {.client = client,
-                            .subject = subject,
-                            .sink = &body.base,
-                            .max_length = MAX_LISTING_BYTES,
-                            .error = error};
-    HUB_TRY(set_url(&request, "/api/models", "revision", revision, false));
-    keel_status status = send_request(&request);
-    if (status == KEEL_OK) {
-        json_t *reply = json_loadb(body.data, (size_t)body.base.length,
-                                   JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
-        status = read_listing(client, reply, commit, files, error);
-        json_decref(reply);
-    }
-    free(body.data);
-    return status;
 }

@@ -1,11 +1,9 @@
-/* The three requests that Keel makes of the Hub, for one repository. Each follows redirects and
- * retries failures that may pass. */
+/* HTTP requests to the Hub about one repository. They follow redirects, retry failures that may
+ * pass, and put the Hub's refusals into words. */
 #ifndef KEEL_HUB_CLIENT_H
 #define KEEL_HUB_CLIENT_H
 
 #include "hub/names.h"
-
-#include <jansson.h>
 
 typedef struct hub_client hub_client;
 
@@ -16,20 +14,7 @@ void hub_client_destroy(hub_client *client);
 /* Whether the last request failed for want of a working server, rather than by its refusal. */
 bool hub_client_is_unreachable(const hub_client *client);
 
-/* Gives the commit of `revision` and a new JSON object whose keys are the names of its files. The
- * names are not checked. */
-keel_status hub_client_list(hub_client *client, const char *revision, hub_commit *commit,
-                            json_t **files, keel_error *error);
-
-typedef struct hub_file {
-    const char *name;
-    hub_commit commit;
-    char etag[HUB_SHA256_DIGITS + 1]; /* the content's SHA-256, or its SHA-1 as a git blob */
-    int64_t size;
-} hub_file;
-
-/* Fills in the etag and size of `file`. */
-keel_status hub_client_describe(hub_client *client, hub_file *file, keel_error *error);
+const char *hub_client_host(const hub_client *client);
 
 /* Where a body goes. */
 typedef struct hub_sink {
@@ -39,8 +24,22 @@ typedef struct hub_sink {
                          keel_error *error);
 } hub_sink;
 
-/* Gives `sink` the part of `file` that it lacks, and never more than the file's size. */
-keel_status hub_client_download(hub_client *client, const hub_file *file, hub_sink *sink,
-                                keel_error *error);
+typedef struct hub_request {
+    enum { HUB_LISTING, HUB_DESCRIPTION, HUB_CONTENT } kind;
+    const char *revision; /* a commit, unless this is a listing */
+    const char *file;     /* NULL for a listing */
+    const char *subject;  /* what messages call it */
+    hub_sink *sink;       /* NULL for a description. Content resumes at the sink's length. */
+    int64_t max_length;   /* of the body; content must reach it */
+} hub_request;
+
+/* `error` must not be NULL. */
+keel_status hub_client_send(hub_client *client, const hub_request *request, keel_error *error);
+
+/* The Hub describes a file in the redirect to its content. This gives the first `linked` header on
+ * the way to the last response, else that response's `plain` header, else "". It lasts until the
+ * next request. */
+const char *hub_client_linked_header(const hub_client *client, const char *linked,
+                                     const char *plain);
 
 #endif

@@ -1,5 +1,6 @@
 #include "hub/download.h"
 
+#include "hub/api.h"
 #include "hub/failure.h"
 #include "hub/progress.h"
 
@@ -85,7 +86,7 @@ static keel_status append(hub_sink *sink, int64_t offset, const char *data, size
 
 static keel_status receive(hub_client *client, partial_blob *blob, keel_error *error) {
     blob->progress = hub_progress_start(blob->file->name, blob->file->size);
-    const keel_status status = hub_client_download(client, blob->file, &blob->sink, error);
+    const keel_status status = hub_api_download(client, blob->file, &blob->sink, error);
     hub_progress_finish(&blob->progress, blob->sink.length);
     return status;
 }
@@ -130,7 +131,7 @@ static keel_status download_blob(hub_client *client, const hub_cache *cache, con
 keel_status hub_download(hub_client *client, const hub_cache *cache, const hub_commit *commit,
                          const char *name, keel_error *error) {
     hub_file file = {.name = name, .commit = *commit};
-    HUB_TRY(hub_client_describe(client, &file, error));
+    HUB_TRY(hub_api_describe(client, &file, error));
     if (hub_file_size(hub_file_path(cache, commit, name).text) == file.size) return KEEL_OK;
     int lock;
     HUB_TRY(hub_cache_lock_blob(cache, name, file.etag, &lock, error));

@@ -12,7 +12,7 @@ typedef enum hub_goal { GET_TOKENIZER, GET_MODEL, GET_LATEST_MODEL } hub_goal;
 static keel_status fetch(hub_client *client, const hub_name *name, const char *revision,
                          hub_snapshot *snapshot, keel_error *error) {
     json_t *files;
-    HUB_TRY(hub_client_list(client, revision, &snapshot->commit, &files, error));
+    HUB_TRY(hub_api_list(client, revision, &snapshot->commit, &files, error));
     keel_status status;
     if (hub_is_hash(revision, HUB_SHA1_DIGITS) && strcmp(revision, snapshot->commit.id) != 0) {
         status = HUB_FAIL(error, "asked for commit %s, the server offered %s", revision,
@@ -25,7 +25,7 @@ static keel_status fetch(hub_client *client, const hub_name *name, const char *r
     }
     json_decref(files);
     HUB_TRY(status);
-    return hub_cache_write_ref(snapshot->cache, name->revision, &snapshot->commit, error);
+    return hub_cache_write_ref(snapshot->cache, revision, &snapshot->commit, error);
 }
 
 static keel_status fail_offline(const hub_snapshot *snapshot, bool is_known, keel_error *error) {
@@ -47,6 +47,7 @@ static keel_status find_snapshot(const hub_name *name, hub_goal goal, hub_snapsh
 
     const hub_commit cached = snapshot->commit;
     const bool keep_commit = is_known && goal != GET_LATEST_MODEL;
+    if (keep_commit) fprintf(stderr, "The cached copy is incomplete: %s\n", error->message);
     hub_client *client;
     HUB_TRY(hub_client_create(name, &client, error));
     keel_status status =
@@ -57,7 +58,9 @@ static keel_status find_snapshot(const hub_name *name, hub_goal goal, hub_snapsh
         fprintf(stderr, "Using the cached copy, which may not be the latest: %s\n", error->message);
         return KEEL_OK;
     }
-    return status;
+    if (status == KEEL_OK || *snapshot->commit.id) return status;
+    /* Nothing knows this name, so it may be a mistyped path. */
+    return HUB_FAIL_AS(error, status, "no such folder or cached model, and %s", error->message);
 }
 
 static keel_status copy_path(const char *text, char **path, keel_error *error) {

@@ -3,6 +3,8 @@
 #include "hub/download.h"
 #include "hub/failure.h"
 
+#include <sys/stat.h>
+
 #define CONFIG "config.json"
 #define TOKENIZER "tokenizer.json"
 #define WEIGHTS "model.safetensors"
@@ -63,6 +65,9 @@ static keel_status require_file(const hub_snapshot *snapshot, const char *file, 
 static bool is_expected(const hub_snapshot *snapshot, const json_t *listed, const char *file) {
     const bool is_config = strcmp(file, CONFIG) == 0, is_tokenizer = strcmp(file, TOKENIZER) == 0;
     if (snapshot->with_weights ? is_config : is_tokenizer) return true;
+    struct stat link; /* A link whose blob is gone still shows that the commit has the file. */
+    if (lstat(hub_file_path(snapshot->cache, &snapshot->commit, file).text, &link) == 0)
+        return true;
     if (listed) return json_object_get(listed, file);
     return is_tokenizer && !hub_cache_is_marked_absent(snapshot->cache, &snapshot->commit, file);
 }

@@ -2,8 +2,8 @@
 #ifndef KEEL_HUB_SNAPSHOT_H
 #define KEEL_HUB_SNAPSHOT_H
 
+#include "hub/api.h"
 #include "hub/cache.h"
-#include "hub/client.h"
 
 typedef struct hub_snapshot {
     const hub_cache *cache;
@@ -14,7 +14,7 @@ typedef struct hub_snapshot {
 /* Succeeds if the snapshot is complete; else the error names a file that it lacks. Only reads. */
 keel_status hub_snapshot_check(const hub_snapshot *snapshot, keel_error *error);
 
-/* Completes the snapshot, given the commit's `files` from hub_client_list. However it is cut short,
+/* Completes the snapshot, given the commit's `files` from hub_api_list. However it is cut short,
  * it leaves nothing that hub_snapshot_check would newly accept. */
 keel_status hub_snapshot_fetch(const hub_snapshot *snapshot, hub_client *client, json_t *files,
                                keel_error *error);
