@@ -1,2 +1,3 @@
+target_sources(keel_objects PRIVATE text_stream.c utf8.c)
 add_subdirectory(tokenizer)
 add_subdirectory(chat)
