@@ -6,12 +6,14 @@
 #include "models/config_json.h"
 #include "models/family.h"
 #include "models/folder.h"
+#include "models/model_text.h"
 
 struct keel_model {
     kl_config config;
     kl_weights weights;
     kl_vector *vectors;
     kl_plan plan;
+    kl_model_text *text;
 
     keel_model_info info;
     keel_tensor_info *tensors; /* [info.tensor_count] */
@@ -60,6 +62,7 @@ static keel_status describe(keel_model *model, keel_error *error) {
 
 static keel_status load(keel_model *model, const char *folder, keel_error *error) {
     KL_TRY(kl_config_read_json(&model->config, folder, &model->warnings, error));
+    KL_TRY(kl_model_text_start(folder, model->config.vocabulary_size, &model->text, error));
     KL_TRY(kl_safetensors_read_folder(&model->weights, folder, &model->warnings, error));
     kl_builder builder = {.config = &model->config,
                           .weights = &model->weights,
@@ -87,6 +90,7 @@ keel_status keel_model_open(const char *path, keel_model **model, keel_error *er
 
 void keel_model_close(keel_model *model) {
     if (!model) return;
+    kl_model_text_destroy(model->text);
     free(model->tensors);
     kl_plan_free(&model->plan);
     kl_vectors_free(model->vectors);
@@ -100,6 +104,11 @@ const keel_model_info *keel_model_get_info(const keel_model *model) {
 
 const keel_tensor_info *keel_model_get_tensor(const keel_model *model, size_t index) {
     return index < model->info.tensor_count ? &model->tensors[index] : NULL;
+}
+
+keel_status keel_model_get_tokenizer(keel_model *model, const keel_tokenizer **tokenizer,
+                                     keel_error *error) {
+    return kl_model_text_tokenizer(model->text, tokenizer, error);
 }
 
 const kl_plan *kl_model_plan(const keel_model *model) {

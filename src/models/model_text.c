@@ -1,0 +1,92 @@
+#include "models/model_text.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "text/tokenizer.h"
+
+struct kl_model_text {
+    kl_path folder; /* absolute, since the caller may change directory before it is read */
+    int32_t vocabulary_size;
+
+    /* The thread owns these until it is joined. */
+    keel_tokenizer *tokenizer;
+    keel_status status;
+    keel_error error;
+
+    pthread_mutex_t mutex; /* guards the rest */
+    pthread_t thread;
+    bool must_join;
+};
+
+/* Fine-tunes often add a control token, such as padding, without widening the model. That is
+ * harmless, as the engine refuses a prompt that holds one. A token of text past the model's
+ * vocabulary means that the tokenizer belongs to another model. */
+static keel_status check_fit(const kl_model_text *text, keel_error *error) {
+    const int32_t size = keel_tokenizer_size(text->tokenizer);
+    for (int32_t token = text->vocabulary_size; token < size; token++) {
+        char *spelling;
+        size_t length;
+        KL_TRY(keel_tokenizer_decode(text->tokenizer, &token, 1, KEEL_DECODE_SKIP_SPECIAL,
+                                     &spelling, &length, error));
+        keel_free(spelling);
+        if (!length) continue;
+        const kl_path path = kl_path_join(text->folder.text, "tokenizer.json");
+        return KL_FAIL(error, KEEL_BAD_FILE,
+                       "%s: it has %d tokens, but vocab_size in config.json is only %d", path.text,
+                       size, text->vocabulary_size);
+    }
+    return KEEL_OK;
+}
+
+static void *load_tokenizer(void *argument) {
+    kl_model_text *text = argument;
+    text->status = keel_tokenizer_open(text->folder.text, &text->tokenizer, &text->error);
+    if (text->status == KEEL_OK) text->status = check_fit(text, &text->error);
+    return NULL;
+}
+
+keel_status kl_model_text_start(const char *folder, int32_t vocabulary_size, kl_model_text **text,
+                                keel_error *error) {
+    kl_model_text *created = *text = malloc(sizeof *created);
+    if (!created) return KL_FAIL_MEMORY(error);
+    *created =
+        (kl_model_text){.vocabulary_size = vocabulary_size, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    if (!realpath(folder, created->folder.text)) {
+        return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", folder, strerror(errno));
+    }
+    if (!kl_tokenizer_exists(folder)) return KEEL_OK;
+    const int cause = pthread_create(&created->thread, NULL, load_tokenizer, created);
+    if (cause) {
+        return KL_FAIL(error, KEEL_OUT_OF_MEMORY, "cannot start a thread: %s", strerror(cause));
+    }
+    created->must_join = true;
+    return KEEL_OK;
+}
+
+static void wait_for_tokenizer(kl_model_text *text) {
+    pthread_mutex_lock(&text->mutex);
+    if (text->must_join) pthread_join(text->thread, NULL);
+    text->must_join = false;
+    pthread_mutex_unlock(&text->mutex);
+}
+
+void kl_model_text_destroy(kl_model_text *text) {
+    if (!text) return;
+    wait_for_tokenizer(text);
+    keel_tokenizer_close(text->tokenizer);
+    pthread_mutex_destroy(&text->mutex);
+    free(text);
+}
+
+keel_status kl_model_text_tokenizer(kl_model_text *text, const keel_tokenizer **tokenizer,
+                                    keel_error *error) {
+    wait_for_tokenizer(text);
+    *tokenizer = text->status == KEEL_OK ? text->tokenizer : NULL;
+    if (text->status != KEEL_OK && error) *error = text->error;
+    return text->status;
+}

@@ -1,0 +1,19 @@
+/* A model's own tokenizer and chat template. A large tokenizer takes as long to parse as the
+ * weights take to load, so it gets a thread. */
+#ifndef KEEL_MODELS_MODEL_TEXT_H
+#define KEEL_MODELS_MODEL_TEXT_H
+
+#include "keel.h"
+
+typedef struct kl_model_text kl_model_text;
+
+/* Destroy `*text` even if this fails. */
+keel_status kl_model_text_start(const char *folder, int32_t vocabulary_size, kl_model_text **text,
+                                keel_error *error);
+void kl_model_text_destroy(kl_model_text *text);
+
+/* Behaves as keel_model_get_tokenizer. */
+keel_status kl_model_text_tokenizer(kl_model_text *text, const keel_tokenizer **tokenizer,
+                                    keel_error *error);
+
+#endif
