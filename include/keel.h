@@ -226,7 +226,15 @@ typedef struct keel_logit_bias {
     float bias;
 } keel_logit_bias;
 
-enum { KEEL_MAX_TOP_LOGPROBS = 20 };
+/* The limits of one request. A later release may raise them. */
+enum {
+    KEEL_MAX_TOP_LOGPROBS = 20,
+    KEEL_MAX_CHOICES = 256,
+    KEEL_MAX_LOGIT_BIASES = 4096,
+    KEEL_MAX_STOP_STRINGS = 64,
+    KEEL_MAX_STOP_TOKENS = 256,
+    KEEL_MAX_STRING_BYTES = 1024 /* of a stop string or a cache salt */
+};
 
 /* Start from keel_request_defaults. Submitting copies everything that this points to. */
 typedef struct keel_request_options {
@@ -259,8 +267,9 @@ typedef struct keel_request_options {
 
     const char *cache_salt; /* only requests with equal salts share cached pages; may be NULL */
 
-    /* Called on the engine's thread when events become available. It must be quick and must not
-     * call into the library: wake another thread. Never called after keel_request_release. */
+    /* Called on the engine's thread when events become available, and not again until they have
+     * been read: poll until NULL each time. It must be quick and must not call into the library:
+     * wake another thread. keel_request_release waits for a call in progress, and none follows. */
     void (*notify)(void *argument);
     void *notify_argument;
 } keel_request_options;

@@ -1,0 +1,258 @@
+#include "engine/request.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "ops/reference.h"
+
+_Static_assert((int)KEEL_MAX_TOP_LOGPROBS == (int)KL_MAX_TOP_TOKENS, "a sample holds the top list");
+
+/* ---- Creating and freeing ---- */
+
+static void free_request(keel_request *request) {
+    for (int32_t i = 0; i < request->options.n; i++) {
+        kl_choice *choice = &request->choices[i];
+        free(choice->sequence.tokens);
+        free(choice->sequence.pages);
+        free(choice->edits.edits);
+        kl_text_stream_destroy(choice->text);
+    }
+    for (size_t i = 0; i < request->options.stop_count; i++) free(request->stops[i]);
+    free(request->stop_tokens);
+    kl_salt_release(request->salt);
+    kl_event_queue_free(&request->events);
+    free(request);
+}
+
+void kl_request_retain(keel_request *request) {
+    atomic_fetch_add(&request->owners, 1);
+}
+
+void kl_request_drop(keel_request *request) {
+    if (atomic_fetch_sub(&request->owners, 1) == 1) free_request(request);
+}
+
+static kl_sampling drawing_of(const keel_request_options *options, int32_t vocabulary) {
+    return (kl_sampling){
+        .token = KL_DRAW_TOKEN,
+        .wants_logprobs = options->logprobs,
+        .top_count = options->logprobs ? options->top_logprobs : 0,
+        .repetition_penalty = options->repetition_penalty,
+        .frequency_penalty = options->frequency_penalty,
+        .presence_penalty = options->presence_penalty,
+        .scale = kl_temperature_scale(options->temperature),
+        .top_k = options->top_k < vocabulary ? options->top_k : 0,
+        .top_p = kl_top_p_fraction(options->top_p),
+        .min_mass = kl_min_p_mass(options->min_p),
+    };
+}
+
+static keel_status copy_stops_and_salt(keel_request *request, keel_error *error) {
+    const keel_request_options *options = &request->options;
+    for (size_t i = 0; i < options->stop_count; i++) {
+        request->stops[i] = strdup(options->stop[i]);
+        if (!request->stops[i]) return KL_FAIL_MEMORY(error);
+    }
+    if (options->stop_token_count) {
+        const size_t bytes = options->stop_token_count * sizeof *request->stop_tokens;
+        request->stop_tokens = malloc(bytes);
+        if (!request->stop_tokens) return KL_FAIL_MEMORY(error);
+        memcpy(request->stop_tokens, options->stop_token_ids, bytes);
+    }
+    if (options->cache_salt) {
+        request->salt = kl_salt_create(options->cache_salt);
+        if (!request->salt) return KL_FAIL_MEMORY(error);
+    }
+    return KEEL_OK;
+}
+
+/* The first choice scores the prompt for all of them. */
+static keel_status init_sequence(kl_choice *choice, keel_error *error) {
+    const keel_request *request = choice->request;
+    const keel_request_options *options = &request->options;
+    const int32_t length = (int32_t)options->prompt_count;
+    const int32_t max_length = length + options->max_tokens;
+    const int32_t max_pages = KL_CEIL_DIV(max_length, request->setting->page_size);
+    kl_sequence *sequence = &choice->sequence;
+    *sequence = (kl_sequence){
+        .tokens = malloc((size_t)max_length * sizeof *sequence->tokens),
+        .pages = malloc((size_t)max_pages * sizeof *sequence->pages),
+        .length = length,
+        .max_length = max_length,
+        .next_wanted = options->prompt_logprobs && choice->index == 0 ? 0 : length - 1,
+        .rationed = kl_request_copies_logits(request),
+        .salt = request->salt,
+    };
+    if (!sequence->tokens || !sequence->pages) return KL_FAIL_MEMORY(error);
+    memcpy(sequence->tokens, options->prompt, options->prompt_count * sizeof *options->prompt);
+    return KEEL_OK;
+}
+
+static keel_status init_choice(keel_request *request, int32_t index, keel_error *error) {
+    const keel_request_options *options = &request->options;
+    kl_choice *choice = &request->choices[index];
+    choice->request = request;
+    choice->index = index;
+    KL_TRY(init_sequence(choice, error));
+    KL_TRY(index ? kl_edit_list_copy(&choice->edits, &request->choices[0].edits, error)
+                 : kl_edit_list_init(&choice->edits, options, error));
+    const kl_text_stream_options text = {
+        .tokenizer = request->setting->tokenizer,
+        .prompt = choice->sequence.tokens,
+        .prompt_count = options->prompt_count,
+        .stops = (const char *const *)request->stops,
+        .stop_count = options->stop_count,
+        .keep_special_tokens = options->keep_special_tokens,
+    };
+    return kl_text_stream_create(&text, &choice->text, error);
+}
+
+static keel_status init_request(keel_request *request, keel_error *error) {
+    const keel_request_options *options = &request->options;
+    const int32_t vocabulary = request->setting->vocabulary;
+    request->drawing = drawing_of(options, vocabulary);
+    request->unfinished_count = options->n;
+    KL_TRY(kl_event_queue_init(&request->events, options, vocabulary, error));
+    KL_TRY(copy_stops_and_salt(request, error));
+    for (int32_t i = 0; i < options->n; i++) KL_TRY(init_choice(request, i, error));
+    return KEEL_OK;
+}
+
+keel_status kl_request_create(const kl_request_setting *setting, const keel_request_options *given,
+                              keel_request **request, keel_error *error) {
+    keel_request_options options;
+    KL_TRY(kl_read_request_options(setting, given, &options, error));
+    keel_request *created = calloc(1, sizeof *created + (size_t)options.n * sizeof(kl_choice));
+    if (!created) return KL_FAIL_MEMORY(error);
+    atomic_init(&created->owners, 1);
+    created->setting = setting;
+    created->options = options;
+    const keel_status status = init_request(created, error);
+    if (status == KEEL_OK) {
+        *request = created;
+    } else {
+        free_request(created);
+    }
+    return status;
+}
+
+/* ---- Rows in, events out ---- */
+
+bool kl_choice_wants_row(const kl_choice *choice, int32_t position, kl_readout *readout) {
+    const kl_sequence *sequence = &choice->sequence;
+    const keel_request *request = choice->request;
+    if (position < sequence->next_wanted || position + 1 == sequence->max_length) return false;
+    if (position + 1 < sequence->length) {
+        readout->sampling = (kl_sampling){.token = sequence->tokens[position + 1],
+                                          .wants_logprobs = 1,
+                                          .top_count = request->options.top_logprobs};
+    } else {
+        readout->sampling = request->drawing;
+        readout->sampling.random =
+            kl_random_draw(request->options.seed, choice->index, position + 1);
+        readout->sampling.edit_count = choice->edits.count;
+        readout->edits = choice->edits.edits;
+    }
+    return true;
+}
+
+static const int32_t *find_token(const int32_t *tokens, size_t count, int32_t token) {
+    for (size_t i = 0; i < count; i++) {
+        if (tokens[i] == token) return &tokens[i];
+    }
+    return NULL;
+}
+
+static bool is_eos(const kl_request_setting *setting, int32_t token) {
+    const keel_model_info *info = keel_model_get_info(setting->model);
+    return token == setting->tokenizer_eos ||
+           find_token(info->eos_tokens, info->eos_token_count, token);
+}
+
+/* Gives the event its text, of which a token that stops the choice has none. */
+static kl_ending append_token(kl_choice *choice, keel_event *event) {
+    const keel_request *request = choice->request;
+    kl_sequence *sequence = &choice->sequence;
+    const int32_t token = event->token;
+    sequence->tokens[sequence->length++] = token;
+    kl_edit_list_add_output(&choice->edits, token);
+    const int32_t *stop_token =
+        find_token(request->stop_tokens, request->options.stop_token_count, token);
+    if (stop_token || (!request->options.ignore_eos && is_eos(request->setting, token))) {
+        return (kl_ending){.reason = KEEL_FINISH_STOP, .stop_token = stop_token};
+    }
+    const kl_text_piece piece = kl_text_stream_push(choice->text, token);
+    event->text = piece.text;
+    event->text_length = piece.length;
+    if (piece.stop) return (kl_ending){.reason = KEEL_FINISH_STOP, .stop_string = piece.stop};
+    const bool is_full = sequence->length == sequence->max_length;
+    return (kl_ending){.reason = is_full ? KEEL_FINISH_LENGTH : KEEL_FINISH_NONE};
+}
+
+/* `top` is where the event's top tokens go. */
+static void describe_row(keel_event *event, keel_token_logprob *top, const keel_request *request,
+                         const kl_readout *readout) {
+    const kl_sample *sample = readout->sample;
+    if (readout->sampling.wants_logprobs) event->logprob = kl_logprob(sample->logit, sample);
+    event->top = top;
+    event->top_count = readout->sampling.top_count;
+    for (int32_t i = 0; i < event->top_count; i++) {
+        top[i].token = kl_rank_token(sample->top[i]);
+        top[i].logprob = kl_logprob(kl_rank_logit(sample->top[i]), sample);
+    }
+    if (request->options.logits) event->logits = readout->logits;
+    if (request->options.logits_hash) {
+        event->logits_hash =
+            keel_hash_logits(readout->logits, (size_t)request->setting->vocabulary);
+    }
+}
+
+kl_ending kl_choice_take_readout(kl_choice *choice, const kl_readout *readout) {
+    keel_request *request = choice->request;
+    const int32_t position = ++choice->sequence.next_wanted;
+    if (!readout->sample->finite) {
+        kl_set_error(&request->error, KEEL_NOT_FINITE, "",
+                     "the model gave NaN or infinite logits for the token at position %d",
+                     position);
+        return (kl_ending){.reason = KEEL_FINISH_ERROR};
+    }
+    const bool drawn = readout->sampling.token == KL_DRAW_TOKEN;
+    keel_event event = {
+        .kind = drawn ? KEEL_EVENT_TOKEN : KEEL_EVENT_PROMPT,
+        .choice = choice->index,
+        .text = "",
+        .token = readout->sample->token,
+        .position = position,
+        .stop_token = -1,
+        .cached_tokens = request->cached_tokens,
+    };
+    keel_token_logprob top[KL_MAX_TOP_TOKENS];
+    describe_row(&event, top, request, readout);
+    const kl_ending ending = drawn ? append_token(choice, &event) : (kl_ending){0};
+    if (kl_event_queue_push(&request->events, &event)) return ending;
+    kl_set_error(&request->error, KEEL_OUT_OF_MEMORY, "", "out of memory for unread events");
+    return (kl_ending){.reason = KEEL_FINISH_ERROR};
+}
+
+void kl_choice_finish(kl_choice *choice, kl_ending ending) {
+    keel_request *request = choice->request;
+    const kl_text_piece rest =
+        ending.stop_string ? (kl_text_piece){.text = ""} : kl_text_stream_finish(choice->text);
+    const keel_event event = {
+        .kind = KEEL_EVENT_FINISH,
+        .choice = choice->index,
+        .text = rest.text,
+        .text_length = rest.length,
+        .token = -1,
+        .position = choice->sequence.length,
+        .finish_reason = ending.reason,
+        .stop_string = ending.stop_string,
+        .stop_token = ending.stop_token ? *ending.stop_token : -1,
+        .cached_tokens = request->cached_tokens,
+        .error = ending.reason == KEEL_FINISH_ERROR ? &request->error : NULL,
+    };
+    kl_event_queue_push_finish(&request->events, &event);
+    choice->finished = true;
+    request->unfinished_count--;
+}
