@@ -111,6 +111,12 @@ keel_status keel_model_get_tokenizer(keel_model *model, const keel_tokenizer **t
     return kl_model_text_tokenizer(model->text, tokenizer, error);
 }
 
+keel_status keel_model_get_chat_template(keel_model *model,
+                                         const keel_chat_template **chat_template,
+                                         keel_error *error) {
+    return kl_model_text_chat_template(model->text, chat_template, error);
+}
+
 const kl_plan *kl_model_plan(const keel_model *model) {
     return &model->plan;
 }

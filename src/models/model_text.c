@@ -21,6 +21,7 @@ struct kl_model_text {
     pthread_mutex_t mutex; /* guards the rest */
     pthread_t thread;
     bool must_join;
+    keel_chat_template *chat_template;
 };
 
 /* Fine-tunes often add a control token, such as padding, without widening the model. That is
@@ -78,6 +79,7 @@ static void wait_for_tokenizer(kl_model_text *text) {
 void kl_model_text_destroy(kl_model_text *text) {
     if (!text) return;
     wait_for_tokenizer(text);
+    keel_chat_template_close(text->chat_template);
     keel_tokenizer_close(text->tokenizer);
     pthread_mutex_destroy(&text->mutex);
     free(text);
@@ -89,4 +91,25 @@ keel_status kl_model_text_tokenizer(kl_model_text *text, const keel_tokenizer **
     *tokenizer = text->status == KEEL_OK ? text->tokenizer : NULL;
     if (text->status != KEEL_OK && error) *error = text->error;
     return text->status;
+}
+
+keel_status kl_model_text_chat_template(kl_model_text *text,
+                                        const keel_chat_template **chat_template,
+                                        keel_error *error) {
+    *chat_template = NULL;
+    const keel_tokenizer *tokenizer;
+    KL_TRY(kl_model_text_tokenizer(text, &tokenizer, error));
+    if (!tokenizer) {
+        return KL_FAIL(error, KEEL_UNSUPPORTED,
+                       "%s: there is no tokenizer.json, so the model takes only token ids",
+                       text->folder.text);
+    }
+    keel_status status = KEEL_OK;
+    pthread_mutex_lock(&text->mutex);
+    if (!text->chat_template) {
+        status = keel_chat_template_open(text->folder.text, tokenizer, &text->chat_template, error);
+    }
+    *chat_template = text->chat_template;
+    pthread_mutex_unlock(&text->mutex);
+    return status;
 }

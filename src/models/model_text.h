@@ -12,8 +12,11 @@ keel_status kl_model_text_start(const char *folder, int32_t vocabulary_size, kl_
                                 keel_error *error);
 void kl_model_text_destroy(kl_model_text *text);
 
-/* Behaves as keel_model_get_tokenizer. */
+/* These behave as keel_model_get_tokenizer and keel_model_get_chat_template. */
 keel_status kl_model_text_tokenizer(kl_model_text *text, const keel_tokenizer **tokenizer,
                                     keel_error *error);
+keel_status kl_model_text_chat_template(kl_model_text *text,
+                                        const keel_chat_template **chat_template,
+                                        keel_error *error);
 
 #endif
