@@ -3,6 +3,11 @@
 #ifndef KEEL_CLI_COMMANDS_H
 #define KEEL_CLI_COMMANDS_H
 
+int command_batch(int argc, char **argv);
+int command_bench(int argc, char **argv);
+int command_inspect(int argc, char **argv);
 int command_pull(int argc, char **argv);
+int command_run(int argc, char **argv);
+int command_tokenize(int argc, char **argv);
 
 #endif

@@ -1,6 +1,5 @@
 #include "cli/flags.h"
 
-#include <ctype.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -8,8 +7,9 @@
 #include <string.h>
 
 #include "cli/report.h"
+#include "openai/suggestion.h"
 
-enum { LONGEST_NAME = 64, HELP_COLUMN = 32 };
+enum { HELP_COLUMN = 32 };
 
 /* ---- Values ---- */
 
@@ -61,36 +61,6 @@ const char *flag_fraction(const char *text, void *value) {
     float *number = value;
     bool valid = read_float(text, number) && *number > 0 && *number <= 1;
     return valid ? NULL : "a number above 0 and at most 1, such as 0.9";
-}
-
-/* ---- Suggestions ---- */
-
-static size_t smaller(size_t a, size_t b) {
-    return a < b ? a : b;
-}
-
-/* The Levenshtein distance. `name` is shorter than LONGEST_NAME. */
-static size_t edit_distance(const char *typed, const char *name) {
-    size_t length = strlen(name), row[LONGEST_NAME] = {0};
-    for (size_t j = 0; j <= length; j++) row[j] = j;
-    for (; *typed; typed++) {
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= length; j++) {
-            size_t replaced = diagonal + (tolower((unsigned char)*typed) != name[j - 1]);
-            diagonal = row[j];
-            row[j] = smaller(replaced, smaller(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[length];
-}
-
-void suggestion_consider(suggestion *search, const char *name) {
-    size_t distance = edit_distance(search->typed, name), length = strlen(search->typed);
-    bool abbreviates = length >= 3 && strstr(name, search->typed);
-    if (!abbreviates && (distance >= length || distance > 2 + length / 8)) return;
-    if (search->best && search->distance <= distance) return;
-    search->best = name;
-    search->distance = distance;
 }
 
 /* ---- Help ---- */

@@ -45,13 +45,4 @@ typedef struct command_syntax {
  * that the syntax names; one that is left out becomes NULL. Exits after --help or bad usage. */
 void parse_arguments(const command_syntax *syntax, int argc, char **argv, const char **operands);
 
-/* Keeps the name that is likeliest to be what was meant. Zero-initialize all but `typed`. */
-typedef struct suggestion {
-    const char *typed;
-    const char *best; /* NULL while no name is close */
-    size_t distance;
-} suggestion;
-
-void suggestion_consider(suggestion *search, const char *name);
-
 #endif

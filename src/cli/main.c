@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "cli/commands.h"
-#include "cli/flags.h"
 #include "cli/report.h"
 #include "keel.h"
+#include "openai/suggestion.h"
 
 typedef struct command {
     const char *name;
@@ -14,6 +14,11 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
+    {"run", command_run, "stream a reply, or chat"},
+    {"batch", command_batch, "answer a file of OpenAI requests"},
+    {"tokenize", command_tokenize, "turn text into token ids"},
+    {"bench", command_bench, "measure prefill and decode speed"},
+    {"inspect", command_inspect, "describe a model"},
     {"pull", command_pull, "download a model"},
     {0},
 };

@@ -1,0 +1,157 @@
+#include "cli/batch_job.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Answers ---- */
+
+static void open_answer(batch_job *job) {
+    buffer_text(&job->answer, "{");
+    if (!job->enveloped) return;
+    buffer_format(&job->answer,
+                  "\"id\":\"batch_req_%" PRIu64 "\",\"custom_id\":", job->line_number);
+    if (job->custom_id) {
+        buffer_string(&job->answer, json_string_value(job->custom_id),
+                      json_string_length(job->custom_id));
+    } else {
+        buffer_text(&job->answer, "null");
+    }
+}
+
+static void answer_with_error(batch_job *job, const openai_error *cause) {
+    openai_error error;
+    openai_fail(&error, cause->code, cause->param, "line %" PRIu64 ": %s", job->line_number,
+                cause->message);
+    buffer_text(&job->complaint, error.message);
+    open_answer(job);
+    if (job->enveloped) buffer_member(&job->answer, "response", NULL);
+    buffer_key(&job->answer, "error");
+    buffer_text(&job->answer, "{");
+    openai_write_error_members(&job->answer, &error);
+    buffer_format(&job->answer, ",\"line\":%" PRIu64 "}}", job->line_number);
+}
+
+static void answer_with_response(batch_job *job) {
+    job->usage = openai_call_usage(job->call);
+    if (job->enveloped) {
+        open_answer(job);
+        buffer_text(&job->answer, ",\"response\":{\"status_code\":200");
+        buffer_member(&job->answer, "request_id", openai_call_id(job->call));
+        buffer_key(&job->answer, "body");
+    }
+    openai_call_response(job->call, &job->answer);
+    if (job->enveloped) buffer_text(&job->answer, "},\"error\":null}");
+}
+
+/* ---- Requests ---- */
+
+/* What the line suggests about a file that is not JSON Lines, or NULL. */
+static const char *layout_mistake(const input_line *line) {
+    const char *first = line->text, *last = line->text + line->length - 1;
+    while (first < last && isspace((unsigned char)*first)) first++;
+    while (last > first && isspace((unsigned char)*last)) last--;
+    size_t length = (size_t)(last - first);
+    if (memchr(first, '\0', length)) return "it has NUL bytes, as UTF-16 does; save it as UTF-8";
+    if (*first == '[' || (*first == '{' && *last == ',')) {
+        return "put one request on each line, not in a JSON array (jq -c '.[]' converts one)";
+    }
+    if (*first == '"' || *last == '{' || *last == '[') {
+        return "put each request on one line, not pretty-printed (jq -c . converts a file)";
+    }
+    if (memchr(first, '\r', length)) return "end lines with LF or CRLF, not CR";
+    return NULL;
+}
+
+static json_t *parse_line(const input_line *line, openai_error *error) {
+    openai_error cause;
+    json_t *object = openai_parse_json(line->text, line->length, &cause);
+    if (object) return object;
+    const char *hint = layout_mistake(line);
+    openai_fail(error, cause.code, NULL, "%s%s%s", cause.message, hint ? "; " : "",
+                hint ? hint : "");
+    return NULL;
+}
+
+static bool is_text(const json_t *value, const char *text) {
+    return json_string_length(value) == strlen(text) && strcmp(json_string_value(value), text) == 0;
+}
+
+/* Checks an envelope. Its url, if it has one, decides the route. */
+static bool read_envelope(const json_t *envelope, openai_route *route, openai_error *error) {
+    const json_t *custom_id = given_field(envelope, "custom_id");
+    const json_t *method = given_field(envelope, "method"), *url = given_field(envelope, "url");
+    if (custom_id && !json_is_string(custom_id)) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "custom_id", "custom_id must be a string");
+    }
+    if (method && !is_text(method, "POST")) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "method", "method must be POST");
+    }
+    if (!json_is_object(given_field(envelope, "body"))) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "body", "body must be a JSON object");
+    }
+    if (!url) return true;
+    *route = is_text(url, "/v1/chat/completions") ? OPENAI_CHAT : OPENAI_COMPLETIONS;
+    return *route == OPENAI_CHAT || is_text(url, "/v1/completions") ||
+           openai_fail(error, OPENAI_INVALID_VALUE, "url",
+                       "url must be /v1/completions or /v1/chat/completions");
+}
+
+static bool submit(batch_job *job, const openai_service *service, json_t *object, waker *wake,
+                   openai_error *error) {
+    json_t *custom_id = given_field(object, "custom_id"), *body = given_field(object, "body");
+    bool bare = given_field(object, "prompt") || given_field(object, "messages");
+    job->enveloped = !bare && (body || custom_id);
+    if (!job->enveloped) body = object;
+    if (json_is_string(custom_id)) job->custom_id = json_incref(custom_id);
+
+    openai_route route = given_field(body, "messages") ? OPENAI_CHAT : OPENAI_COMPLETIONS;
+    if (job->enveloped && !read_envelope(object, &route, error)) return false;
+    if (!job->enveloped && !bare) {
+        return openai_fail(error, OPENAI_MISSING_PARAMETER, "prompt",
+                           "the request has neither prompt nor messages");
+    }
+    job->call = openai_call_create(service, route, body, error);
+    return job->call && openai_call_submit(job->call, waker_notify, wake, error);
+}
+
+static void end_call(batch_job *job) {
+    openai_call_destroy(job->call);
+    job->call = NULL;
+}
+
+batch_job *batch_job_start(const openai_service *service, const input_line *line, waker *wake) {
+    batch_job *job = calloc(1, sizeof *job);
+    if (!job) return NULL;
+    job->line_number = line->number;
+    job->line_end = line->end;
+    openai_error error;
+    json_t *object = parse_line(line, &error);
+    if (!object || !submit(job, service, object, wake, &error)) {
+        answer_with_error(job, &error);
+        end_call(job);
+    }
+    json_decref(object);
+    return job;
+}
+
+bool batch_job_advance(batch_job *job) {
+    if (!openai_call_pump(job->call)) return false;
+    const openai_error *error = openai_call_error(job->call);
+    if (error) {
+        answer_with_error(job, error);
+    } else {
+        answer_with_response(job);
+    }
+    end_call(job);
+    return true;
+}
+
+void batch_job_destroy(batch_job *job) {
+    end_call(job);
+    json_decref(job->custom_id);
+    buffer_free(&job->answer);
+    buffer_free(&job->complaint);
+    free(job);
+}

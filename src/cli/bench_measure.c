@@ -1,0 +1,172 @@
+/* The engine mixes prefill with decode, so one pass would charge each for some of the other. The
+ * prompts therefore run twice: first for one token each, which is prefill alone, and then again,
+ * mostly from the prefix cache, timing only the steps in which every request decodes. */
+#include "cli/bench_measure.h"
+
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "cli/progress.h"
+#include "cli/report.h"
+
+typedef struct trial {
+    const session *opened;
+    bench_shape shape;
+    int32_t *prompts;        /* [concurrency][input_length] */
+    keel_request **requests; /* [concurrency] */
+    _Atomic double all_in;   /* when the last request got its first token; 0 until then */
+} trial;
+
+/* Takes the high bits of Knuth's 64-bit linear congruential generator. */
+static int32_t random_below(uint64_t *state, int32_t limit) {
+    *state = *state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
+    return (int32_t)(((*state >> 32) * (uint64_t)limit) >> 32);
+}
+
+static void release_all(trial *run) {
+    for (int32_t i = 0; i < run->shape.concurrency; i++) {
+        keel_request_release(run->requests[i]);
+        run->requests[i] = NULL;
+    }
+}
+
+/* Runs on the engine's thread, so that a late reader cannot make decode look shorter. */
+static void note_first_token(void *argument) {
+    trial *run = argument;
+    double unset = 0;
+    atomic_compare_exchange_strong(&run->all_in, &unset, seconds_now());
+}
+
+/* The last request gets in last, so the others may run on for as long as it needs. Each prompt has
+ * a salt of its own, so that not even the same first tokens would let two share a page. */
+static int submit_all(trial *run, int32_t max_tokens, uint64_t salt) {
+    keel_request_options options;
+    keel_request_defaults(run->opened->model, &options, sizeof options);
+    char salt_text[32];
+    options.cache_salt = salt_text;
+    options.prompt_count = (size_t)run->shape.input_length;
+    options.temperature = 0;
+    options.repetition_penalty = 1;
+    options.presence_penalty = options.frequency_penalty = 0;
+    options.ignore_eos = true;
+    options.notify_argument = run;
+    run->all_in = 0;
+    for (int32_t i = 0; i < run->shape.concurrency; i++) {
+        bool last = i + 1 == run->shape.concurrency, runs_on = max_tokens > 1 && !last;
+        options.notify = last ? note_first_token : NULL;
+        snprintf(salt_text, sizeof salt_text, "%llx-%d", (unsigned long long)salt, i);
+        options.prompt = run->prompts + (size_t)i * options.prompt_count;
+        options.max_tokens = runs_on ? run->opened->runtime->max_model_len : max_tokens;
+        keel_error error;
+        if (keel_engine_submit(run->opened->engine, &options, &run->requests[i], &error)) {
+            return report_error(&error);
+        }
+    }
+    return EXIT_OK;
+}
+
+static int wait_for_token(keel_request *request) {
+    const keel_event *event = keel_request_wait(request);
+    if (event && event->kind == KEEL_EVENT_TOKEN) return EXIT_OK;
+    report("%s", event && event->error ? event->error->message : "a request ended early");
+    return EXIT_FAILED;
+}
+
+static int measure_prefill(trial *run, uint64_t salt, double *figures) {
+    const int32_t count = run->shape.concurrency;
+    double started = seconds_now();
+    int status = submit_all(run, 1, salt);
+    for (int32_t i = 0; i < count && status == EXIT_OK; i++) {
+        status = wait_for_token(run->requests[i]);
+        if (i == count / 2) figures[FIRST_TOKEN_LATENCY] = 1e3 * (seconds_now() - started);
+    }
+    figures[PREFILL_RATE] = (double)count * run->shape.input_length / (seconds_now() - started);
+    release_all(run);
+    return status;
+}
+
+/* A step reads all the weights, but of an embedding that is not also the head only a few rows. */
+static double weight_bytes_per_step(const keel_model *model) {
+    const keel_model_info *info = keel_model_get_info(model);
+    for (size_t i = 0; i < info->tensor_count && !info->tied_head; i++) {
+        const keel_tensor_info *tensor = keel_model_get_tensor(model, i);
+        if (tensor->rows == info->vocabulary_size && tensor->columns == info->hidden_size) {
+            return (double)(info->weight_bytes - tensor->bytes);
+        }
+    }
+    return (double)info->weight_bytes;
+}
+
+static uint64_t count_preemptions(keel_engine *engine) {
+    keel_engine_stats stats = {.size = sizeof stats};
+    keel_engine_get_stats(engine, &stats);
+    return stats.preemptions;
+}
+
+/* Checks that the other requests were still running when the last one ended. */
+static int check_all_ran(trial *run, uint64_t earlier_preemptions) {
+    if (count_preemptions(run->opened->engine) != earlier_preemptions) {
+        report("the KV pool ran out; raise --num-blocks or lower --concurrency");
+        return EXIT_BAD_INPUT;
+    }
+    for (int32_t i = 0; i + 1 < run->shape.concurrency; i++) {
+        for (const keel_event *event; (event = keel_request_poll(run->requests[i]));) {
+            if (event->kind != KEEL_EVENT_FINISH) continue;
+            if (event->error) return report_error(event->error);
+            report("warning: a request that got in early ran out of context, which may overstate "
+                   "decode; raise --max-model-len");
+            return EXIT_OK;
+        }
+    }
+    return EXIT_OK;
+}
+
+/* Once all are in, each step gives every request one token, so the last one's tokens count steps.
+ */
+static int measure_decode(trial *run, uint64_t salt, double *figures) {
+    const bench_shape shape = run->shape;
+    const int32_t steps = shape.output_length - 1;
+    uint64_t preemptions = count_preemptions(run->opened->engine);
+    int status = submit_all(run, shape.output_length, salt);
+    keel_request *last = run->requests[shape.concurrency - 1];
+    if (status == EXIT_OK) status = wait_for_token(last);
+    note_first_token(run); /* a reader that is quick enough gets no notification */
+    for (int32_t i = 0; i < steps && status == EXIT_OK; i++) status = wait_for_token(last);
+    double step_rate = steps / (seconds_now() - run->all_in);
+    if (status == EXIT_OK) status = check_all_ran(run, preemptions);
+    release_all(run);
+
+    const keel_model *model = run->opened->model;
+    double kv_tokens = shape.concurrency * (shape.input_length + shape.output_length / 2.0);
+    double kv_bytes = kv_tokens * (double)keel_model_get_info(model)->kv_bytes_per_token;
+    figures[DECODE_RATE] = step_rate * shape.concurrency;
+    figures[DECODE_BANDWIDTH] = step_rate * (weight_bytes_per_step(model) + kv_bytes) / 1e9;
+    return status;
+}
+
+int bench_measure(const session *opened, bench_shape shape, uint64_t *random,
+                  double figures[FIGURE_COUNT]) {
+    const size_t token_count = (size_t)shape.concurrency * (size_t)shape.input_length;
+    trial run = {
+        .opened = opened,
+        .shape = shape,
+        .prompts = calloc(token_count, sizeof(int32_t)),
+        .requests = calloc((size_t)shape.concurrency, sizeof(keel_request *)),
+    };
+    for (int i = 0; i < FIGURE_COUNT; i++) figures[i] = NAN;
+    int status = EXIT_FAILED;
+    if (run.prompts && run.requests) {
+        int32_t vocabulary = keel_model_get_info(opened->model)->vocabulary_size;
+        for (size_t i = 0; i < token_count; i++) run.prompts[i] = random_below(random, vocabulary);
+        status = measure_prefill(&run, *random, figures);
+        if (status == EXIT_OK && shape.output_length > 1) {
+            status = measure_decode(&run, *random, figures);
+        }
+    } else {
+        report("out of memory");
+    }
+    free(run.prompts);
+    free(run.requests);
+    return status;
+}

@@ -1,0 +1,24 @@
+/* Times prefill and decode for one shape of load. */
+#ifndef KEEL_CLI_BENCH_MEASURE_H
+#define KEEL_CLI_BENCH_MEASURE_H
+
+#include "cli/session.h"
+
+typedef struct bench_shape {
+    int32_t input_length, output_length, concurrency;
+} bench_shape;
+
+typedef enum bench_figure {
+    PREFILL_RATE,        /* prompt tokens a second, until every prompt is in */
+    DECODE_RATE,         /* new tokens a second over all requests, once every prompt is in */
+    DECODE_BANDWIDTH,    /* GB a second of weights and KV that those steps had to read */
+    FIRST_TOKEN_LATENCY, /* milliseconds, the median over the requests */
+    FIGURE_COUNT
+} bench_figure;
+
+/* Runs the shape once on new prompts, which `random` seeds. With one token of output there is no
+ * decode, and its figures are NaN. Reports any failure and returns an exit status. */
+int bench_measure(const session *opened, bench_shape shape, uint64_t *random,
+                  double figures[FIGURE_COUNT]);
+
+#endif

@@ -1,0 +1,62 @@
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "openai/request.h"
+
+enum { FIRST_SERVER_STATUS = 500 };
+
+static const struct {
+    const char *name;
+    int http_status;
+} codes[] = {
+    [OPENAI_INVALID_JSON] = {"invalid_json", 400},
+    [OPENAI_TOO_LARGE] = {"request_too_large", 413},
+    [OPENAI_MISSING_PARAMETER] = {"missing_required_parameter", 400},
+    [OPENAI_INVALID_VALUE] = {"invalid_value", 400},
+    [OPENAI_UNSUPPORTED_PARAMETER] = {"unsupported_parameter", 400},
+    [OPENAI_CONTEXT_EXCEEDED] = {"context_length_exceeded", 400},
+    [OPENAI_OUT_OF_MEMORY] = {"out_of_memory", 503},
+    [OPENAI_ENGINE_FAILURE] = {"engine_failure", 500},
+};
+
+bool openai_fail(openai_error *error, openai_error_code code, const char *param, const char *format,
+                 ...) {
+    error->code = code;
+    snprintf(error->param, sizeof error->param, "%s", param ? param : "");
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error->message, sizeof error->message, format, arguments);
+    va_end(arguments);
+    return false;
+}
+
+bool fail_for_memory(openai_error *error) {
+    return openai_fail(error, OPENAI_OUT_OF_MEMORY, NULL, "out of memory");
+}
+
+bool fail_from_library(openai_error *error, const keel_error *cause, const char *param) {
+    openai_error_code code = OPENAI_ENGINE_FAILURE;
+    if (cause->status == KEEL_INVALID_ARGUMENT) code = OPENAI_INVALID_VALUE;
+    if (cause->status == KEEL_UNSUPPORTED) code = OPENAI_UNSUPPORTED_PARAMETER;
+    if (cause->status == KEEL_OUT_OF_MEMORY) code = OPENAI_OUT_OF_MEMORY;
+    bool client_at_fault = codes[code].http_status < FIRST_SERVER_STATUS;
+    return openai_fail(error, code, client_at_fault ? param : NULL, "%s", cause->message);
+}
+
+int openai_error_http_status(const openai_error *error) {
+    return codes[error->code].http_status;
+}
+
+void openai_write_error_members(buffer *out, const openai_error *error) {
+    bool client_at_fault = openai_error_http_status(error) < FIRST_SERVER_STATUS;
+    buffer_member(out, "message", error->message);
+    buffer_member(out, "type", client_at_fault ? "invalid_request_error" : "server_error");
+    buffer_member(out, "param", error->param[0] ? error->param : NULL);
+    buffer_member(out, "code", codes[error->code].name);
+}
+
+void openai_write_error(buffer *out, const openai_error *error) {
+    buffer_text(out, "{\"error\":{");
+    openai_write_error_members(out, error);
+    buffer_text(out, "}}");
+}

@@ -1,0 +1,134 @@
+/* Jansson parses bodies. A pass before it enforces our limits and rewrites the two kinds of valid
+ * JSON that real clients send and Jansson refuses. */
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "openai/request.h"
+
+enum { ESCAPE_LENGTH = 6, HIGH_SURROGATE = 0xd800, LOW_SURROGATE = 0xdc00, SURROGATE_BITS = 0x3ff };
+
+typedef struct scanner {
+    const char *at, *end;
+    const char *copied; /* the text before this is in `rewritten` */
+    buffer rewritten;
+} scanner;
+
+/* Puts `text` in place of the next `length` bytes. */
+static void replace(scanner *scan, size_t length, const char *text) {
+    buffer_append(&scan->rewritten, scan->copied, (size_t)(scan->at - scan->copied));
+    buffer_text(&scan->rewritten, text);
+    scan->at += length;
+    scan->copied = scan->at;
+}
+
+/* Whether a \u escape of this half of a surrogate pair stands at `at`. */
+static bool is_surrogate(const char *at, const char *end, long half) {
+    if (end - at < ESCAPE_LENGTH || at[0] != '\\' || at[1] != 'u') return false;
+    char digits[] = {at[2], at[3], at[4], at[5], '\0'};
+    return (strtol(digits, NULL, 16) & ~SURROGATE_BITS) == half;
+}
+
+/* Moves past the string whose opening quote is next. */
+static void scan_string(scanner *scan) {
+    for (scan->at++; scan->at < scan->end && *scan->at != '"';) {
+        bool high = is_surrogate(scan->at, scan->end, HIGH_SURROGATE);
+        if (high && is_surrogate(scan->at + ESCAPE_LENGTH, scan->end, LOW_SURROGATE)) {
+            scan->at += 2 * ESCAPE_LENGTH;
+        } else if (high || is_surrogate(scan->at, scan->end, LOW_SURROGATE)) {
+            replace(scan, ESCAPE_LENGTH, "\\ufffd");
+        } else {
+            scan->at += *scan->at == '\\' && scan->end - scan->at > 1 ? 2 : 1;
+        }
+    }
+    if (scan->at < scan->end) scan->at++;
+}
+
+/* After the string "seed", quotes an integer that is beyond Jansson's. */
+static void scan_seed(scanner *scan) {
+    static const char largest[] = "9223372036854775807";
+    const size_t most_digits = sizeof largest - 1;
+    while (scan->at < scan->end && (*scan->at == ':' || isspace((unsigned char)*scan->at))) {
+        scan->at++;
+    }
+    size_t digits = 0;
+    while (scan->at + digits < scan->end && isdigit((unsigned char)scan->at[digits])) digits++;
+    if (digits < most_digits || (digits == most_digits && memcmp(scan->at, largest, digits) <= 0)) {
+        return;
+    }
+    replace(scan, 0, "\"");
+    scan->at += digits;
+    replace(scan, 0, "\"");
+}
+
+static bool scan_body(scanner *scan, openai_error *error) {
+    static const char seed[] = "\"seed\"";
+    long depth = 0, values = 0;
+    while (scan->at < scan->end) {
+        const char *start = scan->at;
+        if (*start == '"') {
+            scan_string(scan);
+            size_t length = (size_t)(scan->at - start);
+            if (length == sizeof seed - 1 && memcmp(start, seed, length) == 0) scan_seed(scan);
+            continue;
+        }
+        bool opens = *start == '[' || *start == '{', closes = *start == ']' || *start == '}';
+        depth += opens - closes;
+        values += opens || *start == ',';
+        if (depth > OPENAI_MAX_NESTING) {
+            return openai_fail(error, OPENAI_INVALID_JSON, NULL,
+                               "the request is nested more than %d deep", OPENAI_MAX_NESTING);
+        }
+        if (values > OPENAI_MAX_VALUES) {
+            return openai_fail(error, OPENAI_TOO_LARGE, NULL,
+                               "the request holds more than %d values", OPENAI_MAX_VALUES);
+        }
+        scan->at++;
+    }
+    replace(scan, 0, "");
+    return !scan->rewritten.failed || fail_for_memory(error);
+}
+
+static json_t *load_object(const buffer *text, openai_error *error) {
+    json_error_t cause;
+    json_t *body = json_loadb(text->data, text->length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &cause);
+    if (json_is_object(body)) return body;
+    if (body) {
+        openai_fail(error, OPENAI_INVALID_JSON, NULL, "a request must be a JSON object");
+    } else if (json_error_code(&cause) == json_error_invalid_utf8) {
+        openai_fail(error, OPENAI_INVALID_JSON, NULL, "the text is not UTF-8 at byte %d",
+                    cause.position);
+    } else {
+        openai_fail(error, OPENAI_INVALID_JSON, NULL, "invalid JSON at byte %d: %s", cause.position,
+                    cause.text);
+    }
+    json_decref(body);
+    return NULL;
+}
+
+json_t *openai_parse_json(const char *text, size_t length, openai_error *error) {
+    if (length > OPENAI_MAX_BODY_BYTES) {
+        openai_fail(error, OPENAI_TOO_LARGE, NULL, "the request is larger than %d MiB",
+                    OPENAI_MAX_BODY_BYTES >> 20);
+        return NULL;
+    }
+    scanner scan = {.at = text, .end = text + length, .copied = text};
+    json_t *body = scan_body(&scan, error) ? load_object(&scan.rewritten, error) : NULL;
+    buffer_free(&scan.rewritten);
+    return body;
+}
+
+json_t *given_field(const json_t *object, const char *name) {
+    json_t *value = json_object_get(object, name);
+    return json_is_null(value) ? NULL : value;
+}
+
+bool openai_parse_seed(const char *text, uint64_t *seed) {
+    bool negative = text[0] == '-';
+    if (!isdigit((unsigned char)text[negative])) return false;
+    char *end;
+    errno = 0;
+    *seed = negative ? (uint64_t)strtoll(text, &end, 10) : strtoull(text, &end, 10);
+    return !errno && !*end;
+}

@@ -1,0 +1,141 @@
+/* OpenAI's completions and chat completions, from a request's body to its response, with no I/O.
+ * Nothing here waits for the engine. A call is used by one thread at a time:
+ *
+ *     openai_parse_json, openai_call_create, openai_call_submit,
+ *     then after each notification openai_call_pump and, if it streams, openai_call_next_chunk,
+ *     and once it has ended openai_call_error or openai_call_response.
+ *
+ * docs/requests.md describes the fields. */
+#ifndef KEEL_OPENAI_OPENAI_H
+#define KEEL_OPENAI_OPENAI_H
+
+#include <jansson.h>
+
+#include "keel.h"
+#include "openai/buffer.h"
+
+enum {
+    OPENAI_MAX_BODY_BYTES = 16 << 20,
+    OPENAI_MAX_NESTING = 64,
+    OPENAI_MAX_VALUES = 2000000, /* in one body; bounds the memory that parsing takes */
+    OPENAI_MAX_N = 128,
+    OPENAI_MAX_CHOICES = 2048 /* prompts times n */
+};
+
+/* ---- Errors ---- */
+
+typedef enum openai_error_code {
+    OPENAI_INVALID_JSON,
+    OPENAI_TOO_LARGE,
+    OPENAI_MISSING_PARAMETER,
+    OPENAI_INVALID_VALUE,
+    OPENAI_UNSUPPORTED_PARAMETER,
+    OPENAI_CONTEXT_EXCEEDED,
+    OPENAI_OUT_OF_MEMORY,
+    OPENAI_ENGINE_FAILURE
+} openai_error_code;
+
+typedef struct openai_error {
+    openai_error_code code;
+    char param[64]; /* the field at fault; empty if none is */
+    char message[1280];
+} openai_error;
+
+/* Fills in `error` and returns false. `param` may be NULL. */
+bool openai_fail(openai_error *error, openai_error_code code, const char *param, const char *format,
+                 ...) __attribute__((format(printf, 4, 5)));
+
+int openai_error_http_status(const openai_error *error);
+
+/* Writes message, type, param and code into an object that is already open. */
+void openai_write_error_members(buffer *out, const openai_error *error);
+
+/* Writes a whole body, {"error": {...}}. */
+void openai_write_error(buffer *out, const openai_error *error);
+
+/* ---- What all calls share ---- */
+
+/* Sampling settings that stand between a request's and the model's. A negative one is not set. */
+typedef struct openai_defaults {
+    int32_t max_tokens, top_k;
+    float temperature, top_p;
+    struct openai_default_seed {
+        bool given;
+        uint64_t value;
+    } seed;
+} openai_defaults;
+
+#define OPENAI_NO_DEFAULTS                                                                         \
+    ((openai_defaults){.max_tokens = -1, .top_k = -1, .temperature = -1, .top_p = -1})
+
+/* The model's settings under `defaults`. Without a default seed there is a fresh one of 53 bits,
+ * which a JavaScript number holds exactly. */
+keel_request_options openai_default_options(const keel_model *model,
+                                            const openai_defaults *defaults);
+
+/* Reads a whole number from -2^63 to 2^64 - 1. A negative one stands for its two's complement. */
+bool openai_parse_seed(const char *text, uint64_t *seed);
+
+/* It must outlive its calls. */
+typedef struct openai_service {
+    keel_model *model;
+    keel_engine *engine;
+    const char *model_name;
+    openai_defaults defaults;
+} openai_service;
+
+/* ---- Calls ---- */
+
+/* Parses a JSON object within the limits above; NULL on failure. Half a surrogate pair becomes
+ * U+FFFD, and a "seed" too large for Jansson becomes a string of its digits. */
+json_t *openai_parse_json(const char *text, size_t length, openai_error *error);
+
+/* A member of an object, or NULL if it is absent or null. */
+json_t *given_field(const json_t *object, const char *name);
+
+typedef enum openai_route { OPENAI_COMPLETIONS, OPENAI_CHAT } openai_route;
+
+typedef struct openai_call openai_call;
+
+/* Checks a body and tokenizes its prompts; NULL on failure. `body` need not outlive this. */
+openai_call *openai_call_create(const openai_service *service, openai_route route, json_t *body,
+                                openai_error *error);
+
+/* Cancels what still runs. Accepts NULL. */
+void openai_call_destroy(openai_call *call);
+
+/* Whether the body asks for a stream. The caller decides: take chunks or the whole response. */
+bool openai_call_wants_stream(const openai_call *call);
+
+/* The sequences that the call gives the engine: its prompts times n. */
+size_t openai_call_choice_count(const openai_call *call);
+
+/* Queues the call. This is the last point at which a request can turn out to be invalid, and then
+ * nothing of it keeps running. `notify` is as in keel_request_options. */
+bool openai_call_submit(openai_call *call, void (*notify)(void *argument), void *argument,
+                        openai_error *error);
+
+/* Takes in the events that are ready, and returns whether the call has ended. */
+bool openai_call_pump(openai_call *call);
+
+/* Why the call ended early, or NULL. */
+const openai_error *openai_call_error(const openai_call *call);
+
+typedef struct openai_usage {
+    size_t prompt_tokens, cached_tokens, completion_tokens;
+} openai_usage;
+
+openai_usage openai_call_usage(const openai_call *call);
+
+/* The reply's id, such as "cmpl-" and 32 digits. */
+const char *openai_call_id(const openai_call *call);
+
+/* Writes the whole response of a call that has ended without an error. */
+void openai_call_response(const openai_call *call, buffer *out);
+
+/* Writes the JSON of one chunk, which holds all that one choice has gained, or returns false if
+ * none is due. A call that fails ends with its error's body. The stream is over when the call has
+ * ended and this returns false; framing and [DONE] are the caller's. */
+bool openai_call_next_chunk(openai_call *call, buffer *out);
+
+#endif

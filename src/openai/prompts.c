@@ -1,0 +1,167 @@
+/* Turns `prompt` or `messages` into token ids. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "openai/request.h"
+
+static bool allocate_prompts(request *parsed, size_t count, openai_error *error) {
+    if (count * (size_t)parsed->options.n > OPENAI_MAX_CHOICES) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "prompt",
+                           "%zu prompts with n = %d make more than %d choices", count,
+                           parsed->options.n, OPENAI_MAX_CHOICES);
+    }
+    parsed->prompts = calloc(count, sizeof *parsed->prompts);
+    if (!parsed->prompts) return fail_for_memory(error);
+    parsed->prompt_count = count;
+    return true;
+}
+
+static bool encode(const request *parsed, const char *text, size_t length, bool add_special,
+                   buffer *ids, openai_error *error) {
+    keel_error cause;
+    int32_t *tokens;
+    size_t count;
+    uint32_t flags = add_special ? KEEL_ENCODE_ADD_SPECIAL : 0;
+    if (keel_tokenizer_encode(parsed->tokenizer, text, length, flags, &tokens, &count, &cause)) {
+        return fail_from_library(error, &cause, "prompt");
+    }
+    buffer_append(ids, tokens, count * sizeof *tokens);
+    keel_free(tokens);
+    return !ids->failed || fail_for_memory(error);
+}
+
+/* ---- Completions ---- */
+
+static bool read_text_prompt(const request *parsed, const json_t *value, request_prompt *prompt,
+                             openai_error *error) {
+    if (!parsed->tokenizer) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "prompt",
+                           "this model has no tokenizer, so a prompt must be a list of token ids");
+    }
+    const char *text = json_string_value(value);
+    size_t length = json_string_length(value);
+    if (parsed->echo) buffer_append(&prompt->text, text, length);
+    return encode(parsed, text, length, parsed->add_special_tokens, &prompt->ids, error);
+}
+
+static bool read_id_prompt(const request *parsed, const json_t *value, request_prompt *prompt,
+                           openai_error *error) {
+    if (!json_is_array(value)) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "prompt",
+                           "prompt must be a string, a list of token ids, or a list of either");
+    }
+    if (!read_token_ids(value, "prompt", &prompt->ids, error)) return false;
+    if (!parsed->echo || !parsed->tokenizer || !prompt->ids.length) return true;
+    keel_error cause;
+    char *text;
+    size_t length;
+    if (keel_tokenizer_decode(parsed->tokenizer, ids_in(&prompt->ids), id_count(&prompt->ids), 0,
+                              &text, &length, &cause)) {
+        return fail_from_library(error, &cause, "prompt");
+    }
+    buffer_append(&prompt->text, text, length);
+    keel_free(text);
+    return true;
+}
+
+static bool read_completion_prompts(request *parsed, const json_t *value, openai_error *error) {
+    const json_t *first = json_array_get(value, 0);
+    bool batched = json_is_string(first) || json_is_array(first);
+    if (!allocate_prompts(parsed, batched ? json_array_size(value) : 1, error)) return false;
+    for (size_t i = 0; i < parsed->prompt_count; i++) {
+        const json_t *one = batched ? json_array_get(value, i) : value;
+        request_prompt *prompt = &parsed->prompts[i];
+        bool read = json_is_string(one) ? read_text_prompt(parsed, one, prompt, error)
+                                        : read_id_prompt(parsed, one, prompt, error);
+        if (!read) return false;
+        if (prompt->text.failed) return fail_for_memory(error);
+    }
+    return true;
+}
+
+/* ---- Chat ---- */
+
+/* Appends the tokens inside whatever the tokenizer puts around a text, which a sample shows. */
+static bool append_wrapped(const request *parsed, const int32_t *tokens, size_t count, buffer *ids,
+                           openai_error *error) {
+    buffer bare = {0}, wrapped = {0};
+    bool encoded = encode(parsed, "a", 1, false, &bare, error) &&
+                   encode(parsed, "a", 1, true, &wrapped, error);
+    if (encoded) {
+        size_t start = 0;
+        while (start + bare.length < wrapped.length &&
+               memcmp(wrapped.data + start, bare.data, bare.length) != 0) {
+            start += sizeof *tokens;
+        }
+        size_t end = start + bare.length;
+        buffer_append(ids, wrapped.data, start);
+        buffer_append(ids, tokens, count * sizeof *tokens);
+        buffer_append(ids, wrapped.data + end, wrapped.length - end);
+    }
+    buffer_free(&bare);
+    buffer_free(&wrapped);
+    return encoded;
+}
+
+static bool encode_chat(request *parsed, keel_model *model, const keel_chat *chat,
+                        openai_error *error) {
+    keel_error cause;
+    const keel_chat_template *chat_template;
+    int32_t *tokens;
+    size_t count;
+    if (keel_model_get_chat_template(model, &chat_template, &cause) ||
+        keel_chat_encode(chat_template, chat, &tokens, &count, &cause)) {
+        const char *param = "messages";
+        if (strcmp(cause.field, "template_arguments") == 0) param = "chat_template_kwargs";
+        if (strcmp(cause.field, "continue_final_message") == 0) param = cause.field;
+        return fail_from_library(error, &cause, param);
+    }
+    buffer *ids = &parsed->prompts[0].ids;
+    bool appended = true;
+    if (parsed->add_special_tokens) {
+        appended = append_wrapped(parsed, tokens, count, ids, error);
+    } else {
+        buffer_append(ids, tokens, count * sizeof *tokens);
+    }
+    keel_free(tokens);
+    return appended && (!ids->failed || fail_for_memory(error));
+}
+
+static bool read_chat_prompt(request *parsed, keel_model *model, const json_t *messages,
+                             const json_t *arguments, openai_error *error) {
+    if (!json_array_size(messages)) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "messages",
+                           "messages must be a list of at least one message");
+    }
+    if (arguments && !json_is_object(arguments)) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "chat_template_kwargs",
+                           "chat_template_kwargs must be an object");
+    }
+    if (!allocate_prompts(parsed, 1, error)) return false;
+    char *messages_text = json_dumps(messages, JSON_COMPACT);
+    char *arguments_text = arguments ? json_dumps(arguments, JSON_COMPACT) : NULL;
+    keel_chat chat = {
+        .size = sizeof chat,
+        .messages = messages_text,
+        .template_arguments = arguments_text,
+        .omit_generation_prompt = !parsed->add_generation_prompt || parsed->continue_final_message,
+        .continue_final_message = parsed->continue_final_message,
+        .parse_control_tokens = parsed->parse_control_tokens,
+        .hoist_system_messages = parsed->hoist_system_messages,
+    };
+    bool dumped = messages_text && (arguments_text || !arguments);
+    bool encoded = dumped ? encode_chat(parsed, model, &chat, error) : fail_for_memory(error);
+    free(messages_text);
+    free(arguments_text);
+    return encoded;
+}
+
+bool read_prompts(request *parsed, keel_model *model, const json_t *body, openai_error *error) {
+    const char *name = parsed->route == OPENAI_CHAT ? "messages" : "prompt";
+    const json_t *value = given_field(body, name);
+    if (!value) {
+        return openai_fail(error, OPENAI_MISSING_PARAMETER, name, "the request has no %s", name);
+    }
+    if (parsed->route == OPENAI_COMPLETIONS) return read_completion_prompts(parsed, value, error);
+    return read_chat_prompt(parsed, model, value, given_field(body, "chat_template_kwargs"), error);
+}

@@ -1,0 +1,112 @@
+#include "openai/request.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFAULT_COMPLETION_TOKENS = 16, EXACT_DOUBLE_BITS = 53 };
+
+keel_request_options openai_default_options(const keel_model *model,
+                                            const openai_defaults *defaults) {
+    keel_request_options options;
+    keel_request_defaults(model, &options, sizeof options);
+    if (defaults->max_tokens >= 0) options.max_tokens = defaults->max_tokens;
+    if (defaults->top_k >= 0) options.top_k = defaults->top_k;
+    if (defaults->temperature >= 0) options.temperature = defaults->temperature;
+    if (defaults->top_p >= 0) options.top_p = defaults->top_p;
+    options.seed &= (UINT64_C(1) << EXACT_DOUBLE_BITS) - 1;
+    if (defaults->seed.given) options.seed = defaults->seed.value;
+    return options;
+}
+
+static bool read_seed(const json_t *value, request_prompt *prompt) {
+    if (json_is_integer(value)) {
+        prompt->seed = (uint64_t)json_integer_value(value);
+        prompt->negative_seed = json_integer_value(value) < 0;
+        return true;
+    }
+    const char *text = json_string_value(value);
+    if (!text || strlen(text) != json_string_length(value)) return false;
+    prompt->negative_seed = text[0] == '-';
+    return openai_parse_seed(text, &prompt->seed);
+}
+
+/* Under one seed a prompt gets what it would get alone. Unseeded prompts each need their own, or
+ * equal prompts would get equal samples, so a list of seeds is what replays them. */
+static bool read_seeds(request *parsed, const openai_service *service, const json_t *body,
+                       openai_error *error) {
+    const json_t *seed = given_field(body, "seed");
+    bool listed = json_is_array(seed);
+    if (listed && json_array_size(seed) != parsed->prompt_count) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "seed",
+                           "a list of seeds needs one for each prompt: %zu, not %zu",
+                           parsed->prompt_count, json_array_size(seed));
+    }
+    parsed->one_seed = seed ? !listed : service->defaults.seed.given || parsed->prompt_count == 1;
+    for (size_t i = 0; i < parsed->prompt_count; i++) {
+        request_prompt *prompt = &parsed->prompts[i];
+        if (!seed) {
+            prompt->seed = openai_default_options(service->model, &service->defaults).seed;
+        } else if (!read_seed(listed ? json_array_get(seed, i) : seed, prompt)) {
+            return openai_fail(error, OPENAI_INVALID_VALUE, "seed",
+                               "seed must be a whole number from -2^63 to 2^64 - 1");
+        }
+    }
+    return true;
+}
+
+/* Checks the fields that depend on one another. */
+static bool check_combinations(request *parsed, const json_t *body, openai_error *error) {
+    const json_t *best_of = given_field(body, "best_of");
+    double candidates = json_number_value(best_of);
+    if (best_of && candidates != 1 && candidates != parsed->options.n) {
+        return openai_fail(error, OPENAI_UNSUPPORTED_PARAMETER, "best_of",
+                           "best_of is not supported unless it equals n");
+    }
+    if (parsed->options.top_logprobs && !parsed->options.logprobs) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "top_logprobs",
+                           "top_logprobs needs logprobs to be true");
+    }
+    if (json_object_size(given_field(body, "stream_options")) && !parsed->stream) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "stream_options",
+                           "stream_options needs stream to be true");
+    }
+    if (parsed->continue_final_message &&
+        json_is_true(given_field(body, "add_generation_prompt"))) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "continue_final_message",
+                           "continue_final_message and add_generation_prompt cannot both be true");
+    }
+    return true;
+}
+
+bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
+                   openai_error *error) {
+    keel_error cause;
+    if (keel_model_get_tokenizer(service->model, &parsed->tokenizer, &cause) != KEEL_OK) {
+        return fail_from_library(error, &cause, NULL);
+    }
+    keel_request_options *options = &parsed->options;
+    *options = openai_default_options(service->model, &service->defaults);
+    if (route == OPENAI_COMPLETIONS && service->defaults.max_tokens < 0) {
+        options->max_tokens = DEFAULT_COMPLETION_TOKENS;
+    }
+    parsed->route = route;
+    parsed->add_special_tokens = route == OPENAI_COMPLETIONS;
+    parsed->add_generation_prompt = true;
+    if (!read_fields(parsed, body, error) || !check_combinations(parsed, body, error)) return false;
+    options->prompt_logprobs = parsed->echo && (options->logprobs || options->logits_hash);
+    return read_prompts(parsed, service->model, body, error) &&
+           read_seeds(parsed, service, body, error);
+}
+
+void request_free(request *parsed) {
+    for (size_t i = 0; i < parsed->prompt_count; i++) {
+        buffer_free(&parsed->prompts[i].ids);
+        buffer_free(&parsed->prompts[i].text);
+    }
+    free(parsed->prompts);
+    buffer_free(&parsed->stop_text);
+    buffer_free(&parsed->stops);
+    buffer_free(&parsed->stop_ids);
+    buffer_free(&parsed->biases);
+    buffer_free(&parsed->cache_salt);
+}

@@ -1,0 +1,57 @@
+/* A request's body, checked and tokenized. */
+#ifndef KEEL_OPENAI_REQUEST_H
+#define KEEL_OPENAI_REQUEST_H
+
+#include "openai/openai.h"
+
+typedef struct request_prompt {
+    buffer ids;  /* int32_t */
+    buffer text; /* kept only for echo */
+    uint64_t seed;
+    bool negative_seed; /* how the request spelled it */
+} request_prompt;
+
+typedef struct request {
+    openai_route route;
+    const keel_tokenizer *tokenizer; /* NULL if the model has none */
+    request_prompt *prompts;
+    size_t prompt_count;
+    bool one_seed; /* all prompts have the same */
+
+    /* Everything but the prompt, the seed and the callback. Its pointers point into the buffers. */
+    keel_request_options options;
+    buffer stop_text, stops, stop_ids, biases, cache_salt;
+
+    bool echo, return_token_ids, return_tokens_as_token_ids;
+    bool stream, include_usage, continuous_usage_stats;
+
+    /* How the prompts were made. */
+    bool add_special_tokens, add_generation_prompt, continue_final_message;
+    bool parse_control_tokens, hoist_system_messages;
+} request;
+
+/* Fills in a zeroed request. Free it whether or not this succeeds. */
+bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
+                   openai_error *error);
+void request_free(request *parsed);
+
+/* The steps of request_parse: the options over their defaults, then the prompts. */
+bool read_fields(request *parsed, json_t *body, openai_error *error);
+bool read_prompts(request *parsed, keel_model *model, const json_t *body, openai_error *error);
+
+/* Appends the elements of a JSON array to `ids` unless one cannot be a token id. */
+bool read_token_ids(const json_t *array, const char *param, buffer *ids, openai_error *error);
+
+static inline const int32_t *ids_in(const buffer *ids) {
+    return (const int32_t *)ids->data;
+}
+
+static inline size_t id_count(const buffer *ids) {
+    return ids->length / sizeof(int32_t);
+}
+
+/* Both fill in `error` and return false. `param` counts only if the request is at fault. */
+bool fail_for_memory(openai_error *error);
+bool fail_from_library(openai_error *error, const keel_error *cause, const char *param);
+
+#endif

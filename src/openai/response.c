@@ -1,0 +1,167 @@
+/* Writes responses and chunks. A whole response is what the chunks would be if each choice had
+ * only one, so the two cannot disagree. */
+#include <inttypes.h>
+
+#include "openai/reply.h"
+
+static void write_ids(buffer *out, const char *name, const buffer *ids) {
+    buffer_key(out, name);
+    buffer_text(out, "[");
+    buffer_ids(out, ids_in(ids), id_count(ids));
+    buffer_text(out, "]");
+}
+
+static void write_seed(buffer *out, const request_prompt *prompt) {
+    if (prompt->negative_seed) {
+        buffer_format(out, "%" PRId64, (int64_t)prompt->seed);
+    } else {
+        buffer_format(out, "%" PRIu64, prompt->seed);
+    }
+}
+
+static void write_seeds(buffer *out, const request *parsed) {
+    buffer_key(out, "seed");
+    if (parsed->one_seed) {
+        write_seed(out, &parsed->prompts[0]);
+        return;
+    }
+    buffer_text(out, "[");
+    for (size_t i = 0; i < parsed->prompt_count; i++) {
+        buffer_comma(out);
+        write_seed(out, &parsed->prompts[i]);
+    }
+    buffer_text(out, "]");
+}
+
+/* Opens a response or a chunk. The first also says how to replay the call. */
+static void write_head(buffer *out, const openai_call *call, bool chunk, bool first) {
+    const request *parsed = &call->request;
+    const keel_runtime_info *runtime = keel_engine_get_info(call->service->engine);
+    const char *chat_object = chunk ? "chat.completion.chunk" : "chat.completion";
+    buffer_text(out, "{");
+    buffer_member(out, "id", call->id);
+    buffer_member(out, "object", parsed->route == OPENAI_CHAT ? chat_object : "text_completion");
+    buffer_format(out, ",\"created\":%" PRId64, call->created);
+    buffer_member(out, "model", call->service->model_name);
+    buffer_format(out, ",\"system_fingerprint\":\"keel-%s-v%d\"", runtime->numerics,
+                  runtime->numerics_version);
+    if (first) write_seeds(out, parsed);
+    if (first && parsed->return_token_ids && parsed->route == OPENAI_CHAT) {
+        write_ids(out, "prompt_token_ids", &parsed->prompts[0].ids);
+    }
+}
+
+static void write_usage(buffer *out, const openai_call *call) {
+    openai_usage usage = openai_call_usage(call);
+    buffer_format(out,
+                  ",\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,"
+                  "\"total_tokens\":%zu,\"prompt_tokens_details\":{\"cached_tokens\":%zu}}",
+                  usage.prompt_tokens, usage.completion_tokens,
+                  usage.prompt_tokens + usage.completion_tokens, usage.cached_tokens);
+}
+
+static void write_text(buffer *out, const request *parsed, const reply_choice *choice, bool chunk) {
+    bool chat = parsed->route == OPENAI_CHAT;
+    if (chat) {
+        buffer_key(out, chunk ? "delta" : "message");
+        buffer_text(out, choice->opened ? "{" : "{\"role\":\"assistant\"");
+    }
+    buffer_key(out, chat ? "content" : "text");
+    buffer_string(out, choice->text.data, choice->text.length);
+    if (chat) buffer_text(out, "}");
+}
+
+static void write_ending(buffer *out, const request *parsed, const reply_choice *choice) {
+    if (choice->finish_reason == KEEL_FINISH_NONE) {
+        buffer_member(out, "finish_reason", NULL);
+        return;
+    }
+    bool stopped = choice->finish_reason == KEEL_FINISH_STOP;
+    buffer_member(out, "finish_reason", stopped ? "stop" : "length");
+    if (choice->stop_token >= 0) {
+        buffer_format(out, ",\"stop_reason\":%d", choice->stop_token);
+    } else {
+        buffer_member(out, "stop_reason", choice->stop_string);
+    }
+    if (parsed->options.logits_hash) {
+        buffer_format(out, ",\"logits_hash\":\"%016" PRIx64 "\"", choice->logits_hash);
+    }
+}
+
+static void write_choice(buffer *out, const openai_call *call, size_t index, bool chunk) {
+    const request *parsed = &call->request;
+    const reply_choice *choice = &call->choices[index];
+    const buffer nothing = {0};
+    buffer_comma(out);
+    buffer_format(out, "{\"index\":%zu", index);
+    write_text(out, parsed, choice, chunk);
+    buffer_key(out, "logprobs");
+    write_logprobs(out, parsed, choice->opened ? &nothing : &choice->prompt->scores,
+                   &choice->scores);
+    write_ending(out, parsed, choice);
+    if (parsed->return_token_ids) {
+        if (parsed->route == OPENAI_COMPLETIONS && !choice->opened) {
+            write_ids(out, "prompt_token_ids", &choice->prompt->source->ids);
+        }
+        write_ids(out, "token_ids", &choice->ids);
+    }
+    buffer_text(out, "}");
+}
+
+void openai_call_response(const openai_call *call, buffer *out) {
+    write_head(out, call, false, true);
+    buffer_text(out, ",\"choices\":[");
+    for (size_t i = 0; i < call->choice_count; i++) write_choice(out, call, i, false);
+    buffer_text(out, "]");
+    write_usage(out, call);
+    buffer_text(out, "}");
+}
+
+/* ---- Streams ---- */
+
+static bool has_news(const reply_choice *choice) {
+    if (!choice->heard || choice->closed) return false;
+    return !choice->opened || choice->text.length || choice->ids.length || choice->scores.length ||
+           choice->finish_reason != KEEL_FINISH_NONE;
+}
+
+static void write_choice_chunk(buffer *out, openai_call *call, size_t index) {
+    write_head(out, call, true, !call->stream_begun);
+    buffer_text(out, ",\"choices\":[");
+    write_choice(out, call, index, true);
+    buffer_text(out, "]");
+    if (call->request.continuous_usage_stats) {
+        write_usage(out, call);
+    } else if (call->request.include_usage) {
+        buffer_member(out, "usage", NULL);
+    }
+    buffer_text(out, "}");
+
+    reply_choice *choice = &call->choices[index];
+    choice->text.length = choice->ids.length = choice->scores.length = 0;
+    choice->opened = call->stream_begun = true;
+    choice->closed = choice->finish_reason != KEEL_FINISH_NONE;
+}
+
+bool openai_call_next_chunk(openai_call *call, buffer *out) {
+    if (call->stream_ended) return false;
+    if (call->failed) {
+        openai_write_error(out, &call->error);
+        call->stream_ended = true;
+        return true;
+    }
+    for (size_t i = 0; i < call->choice_count; i++) {
+        size_t index = call->next_to_stream++ % call->choice_count;
+        if (!has_news(&call->choices[index])) continue;
+        write_choice_chunk(out, call, index);
+        return true;
+    }
+    if (call->unfinished) return false;
+    call->stream_ended = true;
+    if (!call->request.include_usage) return false;
+    write_head(out, call, true, false);
+    buffer_text(out, ",\"choices\":[]");
+    write_usage(out, call);
+    buffer_text(out, "}");
+    return true;
+}
