@@ -262,9 +262,7 @@ keel_status keel_context_forward(keel_context *context, const keel_row *rows, si
                                  keel_error *error) {
     KL_TRY(check_batch(context, rows, count, error));
     KL_TRY(place_logits(context, rows, count, error));
-    const fenv_t host_mode = kl_enter_default_float_mode();
     const keel_status status = submit_batch(context, rows, count, error);
-    kl_restore_float_mode(&host_mode);
     if (status != KEEL_OK) take_back_batch(context, rows, count);
     return status;
 }
