@@ -5,7 +5,7 @@
 #include <utf8proc.h>
 
 #include "base/sizes.h"
-#include "text/tokenizer/unicode.h"
+#include "text/tokenizer/unicode_versions.h"
 #include "text/utf8.h"
 
 enum {
@@ -36,14 +36,15 @@ bool kl_is_plainly_nfc(kl_piece piece) {
 
 static size_t decompose(int32_t value, int32_t parts[LONGEST_DECOMPOSITION]) {
     parts[0] = value;
-    if (value < 0x80) return 1;
+    if (value < 0x80 || kl_is_too_new_to_normalize(value)) return 1;
     const utf8proc_ssize_t count =
         utf8proc_decompose_char(value, parts, LONGEST_DECOMPOSITION, UTF8PROC_DECOMPOSE, NULL);
     return (size_t)KL_MIN(count, LONGEST_DECOMPOSITION);
 }
 
 static int combining_class(int32_t value) {
-    return value < FIRST_MARK ? 0 : utf8proc_get_property(value)->combining_class;
+    const int known = utf8proc_get_property(value)->combining_class;
+    return known && kl_is_too_new_to_normalize(value) ? 0 : known;
 }
 
 /* Folds `next` into `starter` if Unicode has one character for the two. */
@@ -53,6 +54,7 @@ static bool compose(character *starter, const character *next) {
         return false;
     int32_t pair[] = {starter->value, next->value};
     if (utf8proc_normalize_utf32(pair, 2, UTF8PROC_COMPOSE | UTF8PROC_STABLE) != 1) return false;
+    if (kl_is_too_new_to_normalize(pair[0])) return false;
     starter->value = pair[0];
     return true;
 }

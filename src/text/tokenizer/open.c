@@ -83,6 +83,7 @@ static keel_status read_sections(keel_tokenizer *tokenizer, const char *path, kl
     if (model->vocab.failed || model->merges.failed) KL_TRY(check_syntax(path, error));
     if (status == KEEL_OK) status = kl_read_added_tokens(tokenizer, root, error);
     if (status == KEEL_OK) status = kl_read_components(tokenizer, root, error);
+    if (status == KEEL_OK) status = kl_read_unknown_token(tokenizer, model, error);
     return kl_in_context(status, path, error);
 }
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
-#include "text/tokenizer/unicode.h"
+#include "text/tokenizer/unicode_versions.h"
 #include "text/utf8.h"
 
 /* Real patterns backtrack over a run a few times at most. Only a runaway one meets this budget. */
@@ -141,6 +141,26 @@ void kl_pattern_free(kl_pattern *pattern) {
 void kl_search_free(kl_search *search) {
     pcre2_match_data_free(search->match);
     pcre2_match_context_free(search->limits);
+    free(search->older_text.data);
+}
+
+/* Replaces the characters that PCRE2 may not know, in a copy. False if memory runs out. */
+static bool use_stand_ins(kl_search *search) {
+    uint32_t options = 0;
+    pcre2_pattern_info(search->pattern, PCRE2_INFO_ARGOPTIONS, &options);
+    if (options & PCRE2_LITERAL) return true;
+    const kl_span text = search->text;
+    kl_buffer *older = &search->older_text;
+    older->length = 0;
+    for (size_t end = 0; end < text.length;) {
+        const size_t start = end;
+        const int32_t character = kl_utf8_next(text.data, &end), stand_in = kl_stand_in(character);
+        if (stand_in == character) continue;
+        if (older->length == 0 && !kl_buffer_append(older, text.data, text.length)) return false;
+        kl_utf8_write(stand_in, older->data + start);
+        search->text.data = older->data;
+    }
+    return true;
 }
 
 keel_status kl_search_begin(kl_search *search, const kl_pattern *pattern, kl_span text,
@@ -154,7 +174,7 @@ keel_status kl_search_begin(kl_search *search, const kl_pattern *pattern, kl_spa
     search->text = text;
     search->found = false;
     search->start = search->end = 0;
-    return KEEL_OK;
+    return use_stand_ins(search) ? KEEL_OK : KL_FAIL_MEMORY(error);
 }
 
 static keel_status search_from(kl_search *search, size_t offset, keel_error *error) {

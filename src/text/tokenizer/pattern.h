@@ -18,6 +18,7 @@ typedef struct kl_search {
     struct pcre2_real_match_context_8 *limits;
     const kl_pattern *pattern;
     kl_span text;
+    kl_buffer older_text; /* `text`, if it has characters that need stand-ins */
     bool found;
     size_t start, end; /* of the match, or both at the end of the text if none was found */
 } kl_search;

@@ -98,10 +98,13 @@ static keel_status read_split(reader *r, const json_t *node) {
     return add_split(r, source, regex != NULL, (kl_split_behavior)behavior, invert);
 }
 
+/* The Digits pre-tokenizer also knows the numbers that Unicode 17 added. */
+#define DIGIT "[\\p{N}\\x{11DE0}-\\x{11DE9}\\x{16FF4}-\\x{16FF6}]"
+
 static keel_status read_digits(reader *r, const json_t *node) {
     bool individual = false;
     KL_TRY(kl_read_flag(node, "individual_digits", &individual, r->error));
-    return isolate(r, individual ? "\\p{N}" : "\\p{N}+");
+    return isolate(r, individual ? DIGIT : DIGIT "+");
 }
 
 static keel_status read_byte_level(reader *r, const json_t *node) {

@@ -101,7 +101,8 @@ static keel_status collect_named_tokens(named_tokens *named, json_t *file, keel_
     json_object_foreach(extra, key, value) {
         KL_TRY(set_role(named->by_role, key, value, error));
     }
-    if (json_array_size(extra) == 0) extra = json_object_get(file, "additional_special_tokens");
+    if (json_array_size(extra) == 0 && json_array_size(named->extra) == 0)
+        extra = json_object_get(file, "additional_special_tokens");
     for (size_t i = 0; i < json_array_size(extra); i++) {
         json_t *token = json_array_get(extra, i);
         if (!content_of(token)) return KL_FAIL(error, KEEL_BAD_FILE, "a special token has no text");
@@ -197,6 +198,27 @@ static keel_status read_special_tokens_map(const char *folder, named_tokens *nam
     return kl_in_context(status, path.text, error);
 }
 
+/* transformers would add what this file has beyond tokenizer.json. */
+static keel_status check_added_tokens_file(const kl_vocabulary *vocabulary, const char *folder,
+                                           keel_error *error) {
+    const kl_path path = kl_path_join(folder, "added_tokens.json");
+    json_t *ids = NULL;
+    KL_TRY(load_if_present(path.text, &ids, error));
+    keel_status status = KEEL_OK;
+    const char *text;
+    json_t *id;
+    json_object_foreach(ids, text, id) {
+        if (kl_vocabulary_find(vocabulary, (kl_span){text, strlen(text)}, KL_TOKEN_ADDED) >= 0)
+            continue;
+        status =
+            KL_FAIL(error, KEEL_BAD_FILE,
+                    "%s: \"%s\" is not among the added tokens of tokenizer.json", path.text, text);
+        break;
+    }
+    json_decref(ids);
+    return status;
+}
+
 static keel_status read_settings(json_t *config, named_tokens *named, keel_error *error) {
     static const char *const refused[] = {
         "split_special_tokens", "fix_mistral_regex",
@@ -215,6 +237,7 @@ static keel_status read_files(keel_tokenizer *tokenizer, const char *folder, nam
     json_t *listed = json_object_get(tokenizer->config, "added_tokens_decoder");
     if (kl_is_missing(listed)) {
         KL_TRY(read_special_tokens_map(folder, named, error));
+        KL_TRY(check_added_tokens_file(&tokenizer->vocabulary, folder, error));
     } else {
         const keel_status status = add_listed_tokens(&tokenizer->vocabulary, named, listed, error);
         KL_TRY(

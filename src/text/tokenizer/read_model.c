@@ -59,14 +59,6 @@ static keel_status read_merges(kl_bpe *bpe, kl_json_cursor *cursor, kl_buffer *p
     return cursor->failed ? KL_FAIL(error, KEEL_BAD_FILE, "\"merges\" must be an array") : KEEL_OK;
 }
 
-static keel_status read_unknown_token(kl_bpe *bpe, const json_t *name, keel_error *error) {
-    if (kl_is_missing(name)) return KEEL_OK;
-    if (!json_is_string(name))
-        return KL_FAIL(error, KEEL_BAD_FILE, "\"unk_token\" must be a string");
-    bpe->unknown = kl_vocabulary_find(bpe->vocabulary, kl_span_of(name), KL_TOKEN_IN_MODEL);
-    return KEEL_OK;
-}
-
 keel_status kl_read_model(keel_tokenizer *tokenizer, kl_model_json *model, keel_error *error) {
     kl_bpe *bpe = &tokenizer->bpe;
     KL_TRY(read_settings(bpe, model->settings, error));
@@ -74,6 +66,17 @@ keel_status kl_read_model(keel_tokenizer *tokenizer, kl_model_json *model, keel_
     keel_status status = read_vocab(&tokenizer->vocabulary, &model->vocab, &scratch, error);
     if (status == KEEL_OK) status = read_merges(bpe, &model->merges, &scratch, error);
     free(scratch.data);
-    KL_TRY(status);
-    return read_unknown_token(bpe, json_object_get(model->settings, "unk_token"), error);
+    return status;
+}
+
+keel_status kl_read_unknown_token(keel_tokenizer *tokenizer, const kl_model_json *model,
+                                  keel_error *error) {
+    const json_t *name = json_object_get(model->settings, "unk_token");
+    if (kl_is_missing(name)) return KEEL_OK;
+    kl_bpe *bpe = &tokenizer->bpe;
+    if (json_is_string(name))
+        bpe->unknown = kl_vocabulary_find(bpe->vocabulary, kl_span_of(name), KL_TOKEN_IN_MODEL);
+    const bool spells_everything = bpe->byte_fallback || tokenizer->decoder.byte_level;
+    if (bpe->unknown != KL_NO_TOKEN || spells_everything) return KEEL_OK;
+    return KL_FAIL(error, KEEL_BAD_FILE, "the model's \"unk_token\" is not in the vocabulary");
 }

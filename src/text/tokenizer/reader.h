@@ -16,6 +16,10 @@ keel_status kl_read_model(keel_tokenizer *tokenizer, kl_model_json *model, keel_
 /* The normalizer, pre-tokenizer, post-processor and decoder. */
 keel_status kl_read_components(keel_tokenizer *tokenizer, const json_t *root, keel_error *error);
 
+/* Comes after the components: a tokenizer that can spell every byte may name a token it lacks. */
+keel_status kl_read_unknown_token(keel_tokenizer *tokenizer, const kl_model_json *model,
+                                  keel_error *error);
+
 /* The "added_tokens" of tokenizer.json. */
 keel_status kl_read_added_tokens(keel_tokenizer *tokenizer, const json_t *root, keel_error *error);
 

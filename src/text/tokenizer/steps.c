@@ -25,6 +25,10 @@ void kl_steps_scratch_free(kl_steps_scratch *scratch) {
     }
 }
 
+static bool starts_with(kl_piece piece, const kl_short_text *prefix) {
+    return piece.length >= prefix->length && memcmp(piece.text, prefix->data, prefix->length) == 0;
+}
+
 static void copy(kl_piece piece, kl_piece_writer *writer) {
     kl_buffer_append(&writer->text, piece.text, piece.length);
     if (piece.literal) kl_buffer_append(&writer->literal, piece.literal, piece.length);
@@ -41,10 +45,17 @@ static void replace(const kl_step *step, kl_piece piece, kl_piece_writer *writer
     copy(piece, writer);
 }
 
+/* The tokenizers library places a replacement at the last character that it replaces. */
+static bool keeps_first_character(const kl_step *step, kl_piece piece) {
+    if (!starts_with(piece, &step->from)) return true;
+    size_t first_end = 0;
+    kl_utf8_next(step->from.data, &first_end);
+    return first_end == step->from.length && step->to.length > 0;
+}
+
 static bool should_prepend(const kl_step *step, kl_piece piece) {
-    const bool present =
-        piece.length >= step->to.length && memcmp(piece.text, step->to.data, step->to.length) == 0;
-    return !(step->unless_present && present) && (piece.at_start || !step->only_at_start);
+    return !(step->unless_present && starts_with(piece, &step->to)) &&
+           (piece.at_start || !step->only_at_start);
 }
 
 static void spell_bytes(kl_piece piece, kl_buffer *out) {
@@ -64,6 +75,7 @@ static bool rewrite(const kl_step *step, kl_piece *piece, kl_piece_writer *write
         kl_write_nfc(*piece, writer);
     } else if (step->kind == KL_STEP_REPLACE) {
         replace(step, *piece, writer);
+        piece->at_start = piece->at_start && keeps_first_character(step, *piece);
     } else if (step->kind == KL_STEP_PREPEND) {
         if (!should_prepend(step, *piece)) return true;
         kl_piece_write(writer, step->to.data, step->to.length, false);
