@@ -1,9 +1,11 @@
 """Fixtures that every Python test may use."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
+import vocabularies
 from huggingface_hub import snapshot_download
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,3 +22,10 @@ def smollm2() -> Path:
     """The folder of the one real checkpoint that the tests run."""
     patterns = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
     return Path(snapshot_download(SMOLLM2, allow_patterns=patterns))
+
+
+@pytest.fixture(scope="session")
+def vocabulary(build: Path, smollm2: Path) -> Callable[[str], Path]:
+    """Gives the folder of a real tokenizer: "smollm2", or a name in vocabularies.RECIPES."""
+    cache = build / "vocabularies"
+    return lambda name: smollm2 if name == "smollm2" else vocabularies.folder(name, cache)
