@@ -3,6 +3,7 @@
 #include <fenv.h>
 #include <stdlib.h>
 
+#include "backends/cpu/isa.h"
 #include "backends/cpu/runner.h"
 #include "backends/settings.h"
 #include "base/sizes.h"
@@ -68,13 +69,14 @@ static void destroy(kl_backend *backend) {
 static const kl_backend_methods METHODS = {
     .submit = submit, .wait = wait_for_steps, .fill_page = fill_page, .destroy = destroy};
 
-static keel_status choose_runner(cpu_backend *self, const char *isa, keel_error *error) {
-    if (strcmp(isa, "auto") != 0 && strcmp(isa, "scalar") != 0) {
-        return KL_FAIL_FIELD(error, KEEL_UNSUPPORTED, "cpu_isa",
-                             "--cpu-isa %s is not available; use auto or scalar", isa);
-    }
-    self->runner = &kl_reference_runner;
-    self->base.info.device_name = "scalar";
+/* Only `portable` has tuned kernels. */
+static keel_status choose_runner(cpu_backend *self, const char *isa_name, keel_error *error) {
+    const kl_cpu_isa *isa;
+    KL_TRY(kl_cpu_isa_choose(isa_name, &isa, error));
+    if (self->cpu.numerics != KL_PORTABLE) KL_TRY(kl_cpu_isa_choose("scalar", &isa, error));
+    self->cpu.kernels = isa->kernels;
+    self->runner = isa->kernels ? &kl_tuned_runner : &kl_reference_runner;
+    self->base.info.device_name = isa->name;
     return KEEL_OK;
 }
 
@@ -87,6 +89,7 @@ static void lay_out_pages(cpu_backend *self) {
     kl_cpu_cache *cache = &self->cpu.cache;
     cache->data = kl_arena_take(&self->pages, (size_t)self->base.info.num_blocks,
                                 cache->page_length * sizeof *cache->data);
+    kl_arena_take(&self->pages, KL_CACHE_OVERREAD, sizeof *cache->data);
 }
 
 /* Nothing is touched here, so a model that does not fit is refused at once. */

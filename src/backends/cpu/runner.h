@@ -46,6 +46,6 @@ typedef struct kl_cpu_runner {
     void (*run)(void *state, const kl_step *step);
 } kl_cpu_runner;
 
-extern const kl_cpu_runner kl_reference_runner;
+extern const kl_cpu_runner kl_reference_runner, kl_tuned_runner;
 
 #endif

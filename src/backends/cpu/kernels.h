@@ -1,0 +1,94 @@
+/* The tuned kernels of the `portable` profile, one table for each instruction set. Each gives the
+ * bits of ops/reference.h, runs on the calling thread and allocates nothing. */
+#ifndef KEEL_BACKENDS_CPU_KERNELS_H
+#define KEEL_BACKENDS_CPU_KERNELS_H
+
+#include "base/memory.h"
+#include "ops/reference.h"
+
+enum {
+    KL_WIDEST_PANEL = 32,   /* every panel's width divides this */
+    KL_BLOCK_ROWS = 288,    /* the most rows of a kl_matmul_block */
+    KL_BLOCK_OUTPUTS = 128, /* and the most outputs */
+    KL_CACHE_OVERREAD = 64, /* attention may load, and ignore, this many halves past a page */
+    KL_SAMPLER_BYTES_PER_TOKEN = 2 * sizeof(uint64_t) + sizeof(float)
+};
+
+/* The input of a matmul, cut into runs so that what a tile reads is contiguous. */
+typedef struct kl_staged_rows {
+    float *values;      /* [runs][count][KL_MATMUL_RUN] */
+    float *inverse_rms; /* [count] */
+    int32_t count;
+} kl_staged_rows;
+
+/* A rectangle of a MATMUL's result. */
+typedef struct kl_matmul_block {
+    const kl_op *op;
+    const void *packed; /* op->weight */
+    const kl_staged_rows *input;
+    float *out; /* output 0 of row 0 */
+    size_t out_stride;
+    int32_t first_row, row_count;
+    int32_t first_output, output_count; /* the first is the first of a panel */
+} kl_matmul_block;
+
+typedef struct kl_matmul_scratch {
+    _Alignas(KL_CACHE_LINE) float widened[KL_MATMUL_RUN * KL_WIDEST_PANEL];
+    float totals[KL_BLOCK_ROWS * KL_BLOCK_OUTPUTS];
+} kl_matmul_scratch;
+
+/* kl_rotary_turn of each pair of a head, at one position. */
+typedef struct kl_turns {
+    float cosines[KL_MAX_HEAD_SIZE / 2], sines[KL_MAX_HEAD_SIZE / 2];
+} kl_turns;
+
+typedef struct kl_query {
+    _Alignas(KL_CACHE_LINE) float values[KL_MAX_HEAD_SIZE];
+    int32_t length; /* it sees the positions before this */
+} kl_query;
+
+/* A query's weighted sum of values over some splits, and the sum of the weights, both relative to
+ * 2^exponent. */
+typedef struct kl_weighted_sum {
+    _Alignas(KL_CACHE_LINE) float values[KL_MAX_HEAD_SIZE];
+    float weight, exponent;
+} kl_weighted_sum;
+
+typedef struct kl_cpu_kernels {
+    /* A packed matrix is [panels][columns][panel_width] in its stored type. A panel is that many
+     * rows of weights, the last one filled up with zeros. */
+    int32_t panel_width;
+    int32_t tile_height; /* the rows that a kernel keeps in registers at once */
+    void (*pack_panel)(void *packed, const kl_tensor *weight, int32_t panel);
+    void (*unpack_row)(float *out, const void *packed, const kl_tensor *weight, int32_t row);
+
+    void (*stage_row)(const kl_staged_rows *staged, int32_t row, const kl_op *op, const float *in);
+    void (*matmul)(const kl_matmul_block *block, kl_matmul_scratch *scratch);
+    void (*swiglu)(float *out, const float *gate, const float *up, int32_t count);
+
+    void (*head_norm)(float *head, const kl_op *op, int32_t head_size);
+    void (*find_turns)(kl_turns *turns, const kl_rotary *rotary, int32_t position);
+    void (*rotate)(float *head, const kl_turns *turns, int32_t pairs);
+
+    /* Unlike the reference's, a page's keys are [head_size][page_size]. Its values are the same. */
+    void (*to_cache)(uint16_t *out, size_t out_stride, const float *in, int32_t count);
+    /* Each query's sum over the split from position `start`, of which it sees at least one key.
+     * The queries come by rising length. */
+    void (*attend_split)(kl_weighted_sum *parts, const kl_query *queries, int32_t query_count,
+                         const kl_head_cache *cache, int32_t start,
+                         const kl_attention_shape *shape);
+    void (*fold_split)(kl_weighted_sum *total, const kl_weighted_sum *part, int32_t head_size);
+
+    /* `scratch` has KL_SAMPLER_BYTES_PER_TOKEN for each token of the vocabulary. */
+    void (*sample)(kl_sample *sample, const float *logits, void *scratch, int32_t vocabulary,
+                   const kl_sampling *how, const kl_logit_edit *edits);
+} kl_cpu_kernels;
+
+static inline size_t kl_panel_bytes(const kl_tensor *weight, int32_t panel_width) {
+    return (size_t)panel_width * kl_tensor_row_bytes(weight);
+}
+
+/* Defined only in a build for x86-64. */
+extern const kl_cpu_kernels kl_avx2_kernels, kl_avx512_kernels;
+
+#endif

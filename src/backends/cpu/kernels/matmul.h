@@ -1,0 +1,276 @@
+/* Matrix products. Each lane is one output's chain through a run, so no tiling changes a bit.
+ *
+ * A few rows wait on memory: they stream the weights, widening them in registers. Many rows wait on
+ * arithmetic: they widen one run of one panel into the first-level cache and all go over that. */
+#ifndef KEEL_BACKENDS_CPU_KERNELS_MATMUL_H
+#define KEEL_BACKENDS_CPU_KERNELS_MATMUL_H
+
+#include "backends/cpu/kernels/panels.h"
+#include "backends/cpu/kernels/rows.h"
+
+enum {
+    MOST_STREAMS = 4,
+    MOST_STREAMING_ROWS = 3 * TILE_HEIGHT,
+    STREAM_AHEAD_BYTES = 1024,
+    COLUMNS_PER_TURN = 4 /* of the loop over a widened run */
+};
+
+/* Some rows times one run of some panels. */
+typedef struct tile {
+    const unsigned char *weights; /* the first panel's */
+    size_t panel_bytes;
+    const float *inputs; /* [height][KL_MATMUL_RUN] */
+    float *totals;       /* [panels][block's rows][PANEL], at the first panel and row */
+    size_t panel_totals;
+    int32_t columns;
+    bool is_first_run;
+} tile;
+
+typedef vec tile_sums[MOST_STREAMS][TILE_HEIGHT][2];
+
+SPECIALIZED void clear_sums(tile_sums sums, int32_t panels, int32_t height) {
+    UNROLL
+    for (int32_t panel = 0; panel < panels; panel++) {
+        UNROLL
+        for (int32_t row = 0; row < height; row++) {
+            sums[panel][row][0] = sums[panel][row][1] = v_splat(0);
+        }
+    }
+}
+
+SPECIALIZED void add_column(vec (*sums)[2], const unsigned char *column, const float *inputs,
+                            int32_t height, kl_dtype dtype) {
+    vec low, high;
+    load_column(&low, &high, column, dtype);
+    UNROLL
+    for (int32_t row = 0; row < height; row++) {
+        const vec input = v_splat(inputs[row * KL_MATMUL_RUN]);
+        sums[row][0] = v_fma(low, input, sums[row][0]);
+        sums[row][1] = v_fma(high, input, sums[row][1]);
+    }
+}
+
+SPECIALIZED void add_to_totals(const tile *work, tile_sums sums, int32_t panels, int32_t height) {
+    const bool is_first_run = work->is_first_run;
+    UNROLL
+    for (int32_t panel = 0; panel < panels; panel++) {
+        float *totals = work->totals + (size_t)panel * work->panel_totals;
+        UNROLL
+        for (int32_t row = 0; row < height; row++, totals += PANEL) {
+            v_store(totals, (is_first_run ? v_splat(0) : v_load(totals)) + sums[panel][row][0]);
+            v_store(totals + LANES,
+                    (is_first_run ? v_splat(0) : v_load(totals + LANES)) + sums[panel][row][1]);
+        }
+    }
+}
+
+/* Applies the norm's factor, the bias and the residual to one panel's totals of some rows. */
+static void finish_tile(const kl_matmul_block *block, const float *totals, int32_t first_output,
+                        int32_t first_row, int32_t height) {
+    const kl_op *op = block->op;
+    const int32_t end = KL_MIN(first_output + PANEL, block->first_output + block->output_count);
+    for (int32_t row = first_row; row < first_row + height; row++, totals += PANEL) {
+        float *out = block->out + (size_t)row * block->out_stride;
+        for (int32_t i = first_output; i < end; i += LANES) {
+            vec value = v_load(totals + i - first_output);
+            if (op->gain) value *= block->input->inverse_rms[row];
+            if (op->bias) value += v_load_up_to(op->bias + i, end - i);
+            if (op->adds_to_output) value = v_load_up_to(out + i, end - i) + value;
+            v_store_up_to(out + i, value, end - i);
+        }
+    }
+}
+
+/* The tile at a block's first row. `panel` counts from the block's first. */
+static inline tile tile_at(const kl_matmul_block *block, kl_matmul_scratch *scratch, int32_t panel,
+                           int32_t column) {
+    const kl_tensor *weight = block->op->weight;
+    const size_t step = column_bytes(weight->dtype), panel_bytes = (size_t)weight->columns * step;
+    const size_t panel_totals = (size_t)block->row_count * PANEL;
+    const size_t offset =
+        (size_t)(block->first_output / PANEL + panel) * panel_bytes + (size_t)column * step;
+    return (tile){.weights = (const unsigned char *)block->packed + offset,
+                  .panel_bytes = panel_bytes,
+                  .inputs = staged_run(block->input, block->first_row, column),
+                  .totals = scratch->totals + (size_t)panel * panel_totals,
+                  .panel_totals = panel_totals,
+                  .columns = KL_MIN(KL_MATMUL_RUN, weight->columns - column),
+                  .is_first_run = column == 0};
+}
+
+static inline void move_down(tile *work, int32_t height) {
+    work->inputs += height * KL_MATMUL_RUN;
+    work->totals += height * PANEL;
+}
+
+/* ---- A few rows ---- */
+
+/* Several panels at once keep more loads in flight, and more chains than a product's latency. */
+SPECIALIZED int32_t streams_for(int32_t height) {
+    const int32_t fitting = (REGISTERS - 8) / (2 * height);
+    return fitting >= MOST_STREAMS ? MOST_STREAMS : fitting >= 2 ? 2 : 1;
+}
+
+SPECIALIZED void stream_tile_of(const tile *work, int32_t panels, int32_t height, kl_dtype dtype) {
+    tile_sums sums;
+    clear_sums(sums, panels, height);
+    const unsigned char *weights = work->weights;
+    for (int32_t i = 0; i < work->columns; i++, weights += column_bytes(dtype)) {
+        UNROLL
+        for (int32_t panel = 0; panel < panels; panel++) {
+            const unsigned char *column = weights + (size_t)panel * work->panel_bytes;
+            PREFETCH_NEAR(column, STREAM_AHEAD_BYTES);
+            add_column(sums[panel], column, work->inputs + i, height, dtype);
+        }
+    }
+    add_to_totals(work, sums, panels, height);
+}
+
+SPECIALIZED void stream_typed_tile(const tile *work, int32_t panels, int32_t height,
+                                   kl_dtype dtype) {
+    switch (height) {
+#define CASE(HEIGHT)                                                                               \
+    case HEIGHT:                                                                                   \
+        if (streams_for(HEIGHT) > 1 && panels > 1) {                                               \
+            stream_tile_of(work, streams_for(HEIGHT), HEIGHT, dtype);                              \
+        } else {                                                                                   \
+            stream_tile_of(work, 1, HEIGHT, dtype);                                                \
+        }                                                                                          \
+        break;
+        EACH_HEIGHT(CASE)
+#undef CASE
+    }
+}
+
+/* `panels` is 1 or streams_for(height). */
+static void stream_tile(const tile *work, int32_t panels, int32_t height, kl_dtype dtype) {
+    if (dtype == KL_BF16) stream_typed_tile(work, panels, height, KL_BF16);
+    if (dtype == KL_F16) stream_typed_tile(work, panels, height, KL_F16);
+    if (dtype == KL_F32) stream_typed_tile(work, panels, height, KL_F32);
+}
+
+static void multiply_few_rows(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
+    const kl_tensor *weight = block->op->weight;
+    const int32_t rows = block->row_count, panel_count = KL_CEIL_DIV(block->output_count, PANEL);
+    for (int32_t first = 0, panels; first < panel_count; first += panels) {
+        panels = first + streams_for(rows) <= panel_count ? streams_for(rows) : 1;
+        for (int32_t column = 0; column < weight->columns; column += KL_MATMUL_RUN) {
+            tile work = tile_at(block, scratch, first, column);
+            for (int32_t row = 0, height; row < rows; row += height) {
+                height = next_tile_height(rows - row);
+                stream_tile(&work, panels, height, weight->dtype);
+                move_down(&work, height);
+            }
+        }
+        for (int32_t panel = first; panel < first + panels; panel++) {
+            finish_tile(block, tile_at(block, scratch, panel, 0).totals,
+                        block->first_output + panel * PANEL, block->first_row, rows);
+        }
+    }
+}
+
+/* ---- Many rows ---- */
+
+SPECIALIZED void widen_typed_run(float *widened, const tile *work, kl_dtype dtype) {
+    for (size_t i = 0; i < (size_t)work->columns; i++) {
+        vec low, high;
+        load_column(&low, &high, work->weights + i * column_bytes(dtype), dtype);
+        v_store(widened + i * PANEL, low);
+        v_store(widened + i * PANEL + LANES, high);
+    }
+}
+
+static void widen_run(float *widened, const tile *work, kl_dtype dtype) {
+    if (dtype == KL_BF16) widen_typed_run(widened, work, KL_BF16);
+    if (dtype == KL_F16) widen_typed_run(widened, work, KL_F16);
+    if (dtype == KL_F32) widen_typed_run(widened, work, KL_F32);
+}
+
+/* Weights that are on their way from memory while a tile works: `step` bytes for each turn. */
+typedef struct upcoming {
+    const unsigned char *weights;
+    size_t step;
+} upcoming;
+
+SPECIALIZED void widened_tile_of(const tile *work, upcoming next, int32_t height) {
+    enum { INPUT_BYTES_PER_TURN = TILE_HEIGHT * COLUMNS_PER_TURN * sizeof(float) };
+    tile_sums sums;
+    clear_sums(sums, 1, height);
+    const unsigned char *column = work->weights;
+    const float *inputs = work->inputs, *end = inputs + work->columns;
+    const float *next_inputs = inputs + height * KL_MATMUL_RUN;
+    while (end - inputs >= COLUMNS_PER_TURN) {
+        PREFETCH_FAR(next.weights, 0);
+        next.weights += next.step;
+        UNROLL
+        for (int32_t i = 0; i < INPUT_BYTES_PER_TURN; i += KL_CACHE_LINE) {
+            PREFETCH_NEAR(next_inputs, i);
+        }
+        next_inputs += TILE_HEIGHT * COLUMNS_PER_TURN;
+        UNROLL
+        for (int32_t i = 0; i < COLUMNS_PER_TURN; i++, column += column_bytes(KL_F32)) {
+            add_column(sums[0], column, inputs++, height, KL_F32);
+        }
+    }
+    for (; inputs < end; column += column_bytes(KL_F32)) {
+        add_column(sums[0], column, inputs++, height, KL_F32);
+    }
+    add_to_totals(work, sums, 1, height);
+}
+
+static void widened_tile(const tile *work, upcoming next, int32_t height) {
+    switch (height) {
+#define CASE(HEIGHT)                                                                               \
+    case HEIGHT: widened_tile_of(work, next, HEIGHT); break;
+        EACH_HEIGHT(CASE)
+#undef CASE
+    }
+}
+
+/* The run that follows this one in multiply_many_rows; after the last, the next block's first. */
+static upcoming run_after(const kl_matmul_block *block, kl_matmul_scratch *scratch, int32_t panel,
+                          int32_t column) {
+    const kl_tensor *weight = block->op->weight;
+    const bool is_last_panel = (panel + 1) * PANEL >= block->output_count;
+    const bool is_last_run = column + KL_MATMUL_RUN >= weight->columns;
+    const tile next = !is_last_panel ? tile_at(block, scratch, panel + 1, column)
+                      : !is_last_run ? tile_at(block, scratch, 0, column + KL_MATMUL_RUN)
+                                     : tile_at(block, scratch, panel + 1, 0);
+    const size_t tiles = (size_t)KL_CEIL_DIV(block->row_count, TILE_HEIGHT);
+    const size_t step = KL_CEIL_DIV(COLUMNS_PER_TURN * column_bytes(weight->dtype), tiles);
+    return (upcoming){next.weights, KL_MIN(step, KL_CACHE_LINE)};
+}
+
+/* One run of the inputs stays in the second-level cache while each panel goes over it. */
+static void multiply_many_rows(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
+    const kl_tensor *weight = block->op->weight;
+    const int32_t rows = block->row_count;
+    for (int32_t column = 0; column < weight->columns; column += KL_MATMUL_RUN) {
+        for (int32_t panel = 0; panel * PANEL < block->output_count; panel++) {
+            tile work = tile_at(block, scratch, panel, column);
+            upcoming next = run_after(block, scratch, panel, column);
+            widen_run(scratch->widened, &work, weight->dtype);
+            work.weights = (const unsigned char *)scratch->widened;
+            for (int32_t row = 0, height; row < rows; row += height) {
+                height = next_tile_height(rows - row);
+                widened_tile(&work, next, height);
+                if (column + work.columns == weight->columns) {
+                    finish_tile(block, work.totals, block->first_output + panel * PANEL,
+                                block->first_row + row, height);
+                }
+                move_down(&work, height);
+                next.weights += next.step * (KL_MATMUL_RUN / COLUMNS_PER_TURN);
+            }
+        }
+    }
+}
+
+static void matmul(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
+    if (block->row_count <= MOST_STREAMING_ROWS) {
+        multiply_few_rows(block, scratch);
+    } else {
+        multiply_many_rows(block, scratch);
+    }
+}
+
+#endif

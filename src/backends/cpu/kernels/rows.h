@@ -1,0 +1,104 @@
+/* The kernels that work along one row. */
+#ifndef KEEL_BACKENDS_CPU_KERNELS_ROWS_H
+#define KEEL_BACKENDS_CPU_KERNELS_ROWS_H
+
+#include "backends/cpu/kernels/vector.h"
+
+/* Adds the upper half of the lanes to the lower half until one is left. */
+SPECIALIZED float fold_vectors(vec *lanes, int32_t count) {
+    for (int32_t half = count / 2; half; half /= 2) {
+        for (int32_t i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    }
+    return v_sum(lanes[0]);
+}
+
+static float sum_of_squares(const float *values, int32_t count) {
+    enum { EIGHT_GROUPS = 8 * KL_SQUARES_GROUP };
+    float lanes[KL_SQUARES_LANES] = {0};
+    for (int32_t start = 0; start < count; start += EIGHT_GROUPS) {
+        float sums[8];
+        if (count - start >= EIGHT_GROUPS) {
+            sum_eight_groups(sums, values + start);
+        } else {
+            float last[EIGHT_GROUPS] = {0};
+            memcpy(last, values + start, (size_t)(count - start) * sizeof *values);
+            sum_eight_groups(sums, last);
+        }
+        float *dealt = lanes + start / KL_SQUARES_GROUP % KL_SQUARES_LANES;
+        for (int32_t i = 0; i < 8; i++) dealt[i] += sums[i];
+    }
+    vec vectors[KL_SQUARES_LANES / LANES];
+    memcpy(vectors, lanes, sizeof lanes);
+    return fold_vectors(vectors, KL_SQUARES_LANES / LANES);
+}
+
+static inline float *staged_run(const kl_staged_rows *staged, int32_t row, int32_t column) {
+    const size_t run = (size_t)(column / KL_MATMUL_RUN);
+    return staged->values + (run * (size_t)staged->count + (size_t)row) * KL_MATMUL_RUN;
+}
+
+static void stage_row(const kl_staged_rows *staged, int32_t row, const kl_op *op, const float *in) {
+    const int32_t count = op->weight->columns;
+    const float *gain = op->gain;
+    for (int32_t start = 0; start < count; start += KL_MATMUL_RUN) {
+        float *run = staged_run(staged, row, start);
+        for (int32_t i = start; i < KL_MIN(count, start + KL_MATMUL_RUN); i += LANES) {
+            const vec value = v_load_up_to(in + i, count - i);
+            v_store(run + i - start, gain ? value * v_load_up_to(gain + i, count - i) : value);
+        }
+    }
+    if (gain) {
+        staged->inverse_rms[row] = kl_inverse_rms(sum_of_squares(in, count), count, op->epsilon);
+    }
+}
+
+static void swiglu(float *out, const float *gates, const float *ups, int32_t count) {
+    for (int32_t i = 0; i < count; i += LANES) {
+        const vec gate = v_load_up_to(gates + i, count - i), up = v_load_up_to(ups + i, count - i);
+        const vec x = v_at_most(v_at_least(gate * -KL_LOG2_E, -125.0F), 125.0F);
+        v_store_up_to(out + i, gate / (1.0F + v_exp2(x)) * up, count - i);
+    }
+}
+
+static void head_norm(float *head, const kl_op *op, int32_t size) {
+    const float inverse_rms = kl_inverse_rms(sum_of_squares(head, size), size, op->epsilon);
+    for (int32_t i = 0; i < size; i += LANES) {
+        const vec normed = v_load_up_to(head + i, size - i) * inverse_rms;
+        v_store_up_to(head + i, normed * v_load_up_to(op->gain + i, size - i), size - i);
+    }
+}
+
+static void find_turns(kl_turns *turns, const kl_rotary *rotary, int32_t position) {
+    for (int32_t i = 0; i < rotary->width / 2; i++) {
+        const kl_turn turn = kl_rotary_turn(position, rotary->frequencies[i], rotary->amplitude);
+        turns->cosines[i] = turn.cosine;
+        turns->sines[i] = turn.sine;
+    }
+}
+
+static void rotate(float *head, const kl_turns *turns, int32_t pairs) {
+    for (int32_t i = 0; i < pairs; i += LANES) {
+        const int32_t left = pairs - i;
+        const vec a = v_load_up_to(head + i, left), b = v_load_up_to(head + pairs + i, left);
+        const vec cosine = v_load_up_to(turns->cosines + i, left);
+        const vec sine = v_load_up_to(turns->sines + i, left);
+        v_store_up_to(head + i, v_fma(a, cosine, -(b * sine)), left);
+        v_store_up_to(head + pairs + i, v_fma(b, cosine, a * sine), left);
+    }
+}
+
+static void to_cache(uint16_t *out, size_t out_stride, const float *in, int32_t count) {
+    const float largest = 65504.0F;
+    uint16_t halves[KL_MAX_HEAD_SIZE];
+    for (int32_t i = 0; i < count; i += LANES) {
+        const vec value = v_load_up_to(in + i, count - i);
+        v_store_f16(halves + i, v_at_most(v_at_least(value, -largest), largest));
+    }
+    if (out_stride == 1) {
+        memcpy(out, halves, (size_t)count * sizeof *out);
+    } else {
+        for (int32_t i = 0; i < count; i++) out[(size_t)i * out_stride] = halves[i];
+    }
+}
+
+#endif

@@ -1,0 +1,21 @@
+/* The initializer of a kl_cpu_kernels, for the instruction set that the file is compiled for. */
+#ifndef KEEL_BACKENDS_CPU_KERNELS_TABLE_H
+#define KEEL_BACKENDS_CPU_KERNELS_TABLE_H
+
+#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/matmul.h"
+#include "backends/cpu/kernels/sampler.h"
+
+_Static_assert(KL_WIDEST_PANEL % PANEL == 0, "a panel must fit the scratch space");
+_Static_assert(WIDEST_TILE *LANES <= KL_CACHE_OVERREAD,
+               "a tile must fit the slack after the pages");
+
+#define KERNEL_TABLE                                                                               \
+    {                                                                                              \
+        .panel_width = PANEL, .tile_height = TILE_HEIGHT, .pack_panel = pack_panel,                \
+        .unpack_row = unpack_row, .stage_row = stage_row, .matmul = matmul, .swiglu = swiglu,      \
+        .head_norm = head_norm, .find_turns = find_turns, .rotate = rotate, .to_cache = to_cache,  \
+        .attend_split = attend_split, .fold_split = fold_split, .sample = sample                   \
+    }
+
+#endif

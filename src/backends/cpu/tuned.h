@@ -1,0 +1,69 @@
+/* The runner that spreads the tuned kernels over the pool. */
+#ifndef KEEL_BACKENDS_CPU_TUNED_H
+#define KEEL_BACKENDS_CPU_TUNED_H
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/runner.h"
+
+enum {
+    KL_TASKS_PER_THREAD = 4, /* enough that threads of unequal speed finish close together */
+    KL_BLOCK_QUERIES = 96,   /* the most queries that share one pass over the keys */
+    KL_SHARED_PARTS = 8192
+};
+
+typedef struct kl_attention_scratch {
+    kl_query queries[KL_BLOCK_QUERIES];
+    kl_weighted_sum parts[KL_BLOCK_QUERIES], totals[KL_BLOCK_QUERIES];
+} kl_attention_scratch;
+
+/* One thread's working space. */
+typedef union kl_workspace {
+    kl_matmul_scratch matmul;
+    kl_attention_scratch attention;
+} kl_workspace;
+
+/* Consecutive queries of one segment, the same for each KV head. Query i is head i % group of its
+ * KV head, in row i / group of the step. */
+typedef struct kl_query_block {
+    int32_t first, count;
+} kl_query_block;
+
+typedef struct kl_tuned {
+    const kl_cpu *cpu;
+    const kl_cpu_kernels *kernels;
+    void **packed; /* [ops]: each op's weight, or NULL if it is read from the file */
+    float *buffers[KL_MAX_BUFFERS]; /* [rows][stride]; the head's has logit_rows rows */
+    size_t strides[KL_MAX_BUFFERS];
+    kl_workspace *workspaces; /* [threads] */
+    kl_staged_rows staged;
+    kl_turns *turns; /* [rows] */
+
+    kl_query_block *query_blocks;
+    int32_t query_block_count;
+    kl_weighted_sum *shared_parts; /* [KL_SHARED_PARTS], for threads that share a query's keys */
+
+    int32_t logit_rows, samplers;
+    unsigned char *sampler_scratch; /* [samplers][sampler_bytes] */
+    size_t sampler_bytes;
+} kl_tuned;
+
+static inline float *kl_tuned_row(const kl_tuned *self, int32_t buffer, int32_t row) {
+    return self->buffers[buffer] + (size_t)row * self->strides[buffer];
+}
+
+void kl_tuned_lay_out_weights(kl_tuned *self, kl_arena *arena);
+void kl_tuned_load_weights(const kl_tuned *self);
+
+/* Runs the MATMUL `op` and those that fuse with it, none from `end` on, and gives the op after
+ * them. The rows are read from `first_input` on and written from row 0. */
+const kl_op *kl_tuned_multiply(kl_tuned *self, const kl_op *op, const kl_op *end,
+                               int32_t first_input, int32_t row_count);
+
+void kl_tuned_lay_out_attention(kl_tuned *self, kl_arena *arena);
+void kl_tuned_block_queries(kl_tuned *self, const kl_step *step);
+
+/* The two halves of an ATTEND. Every row must be cached before any attends. */
+void kl_tuned_cache_row(const kl_tuned *self, const kl_op *op, int32_t row);
+void kl_tuned_attend(const kl_tuned *self, const kl_op *op);
+
+#endif

@@ -1,0 +1,193 @@
+/* Packing, staging and matrix products against the reference. */
+#include <stdlib.h>
+
+#include "cpu/each_isa.h"
+
+enum { NORMED = 1, BIASED = 2, RESIDUAL = 4, ALL_OPTIONS = 7 };
+
+typedef struct product {
+    kl_dtype dtype;
+    int32_t rows, outputs, columns;
+    unsigned options;
+    value_kind kind;
+} product;
+
+/* The data starts at an odd address, as a file's may. */
+static kl_tensor random_weight(uint64_t *seed, const product *shape) {
+    const size_t count = (size_t)shape->outputs * (size_t)shape->columns;
+    const size_t size = kl_dtype_size(shape->dtype);
+    float *values = random_floats(seed, (int32_t)count, shape->kind);
+    unsigned char *data = (unsigned char *)test_allocate(count * size + 1, 1) + 1;
+    for (size_t i = 0; i < count; i++) {
+        uint16_t half =
+            shape->dtype == KL_BF16 ? kl_to_bf16(values[i]) : kl_to_f16_saturating(values[i]);
+        if (shape->dtype == KL_F16 && isinf(values[i])) half++;
+        memcpy(data + i * size, shape->dtype == KL_F32 ? (void *)&values[i] : &half, size);
+    }
+    free(values);
+    return (kl_tensor){
+        .dtype = shape->dtype, .rows = shape->outputs, .columns = shape->columns, .data = data};
+}
+
+static void free_weight(const kl_tensor *weight) {
+    free((unsigned char *)weight->data - 1);
+}
+
+static void *pack(const kl_cpu_kernels *kernels, const kl_tensor *weight) {
+    const int32_t panels = KL_CEIL_DIV(weight->rows, kernels->panel_width);
+    void *packed = test_allocate((size_t)panels, kl_panel_bytes(weight, kernels->panel_width));
+    for (int32_t panel = 0; panel < panels; panel++) kernels->pack_panel(packed, weight, panel);
+    return packed;
+}
+
+static void multiply_tuned(const kl_cpu_kernels *kernels, float *out, const kl_op *op,
+                           const float *in, int32_t rows) {
+    static kl_matmul_scratch scratch;
+    const int32_t outputs = op->weight->rows, columns = op->weight->columns;
+    const size_t staged_count = (size_t)rows * KL_ROUND_UP((size_t)columns, KL_MATMUL_RUN);
+    const kl_staged_rows staged = {test_allocate(staged_count, sizeof(float)),
+                                   test_allocate((size_t)rows, sizeof(float)), rows};
+    memset(staged.values, 0xff, staged_count * sizeof(float));
+    for (int32_t row = 0; row < rows; row++)
+        kernels->stage_row(&staged, row, op, in + row * columns);
+    void *packed = pack(kernels, op->weight);
+    for (int32_t row = 0; row < rows; row += KL_BLOCK_ROWS) {
+        for (int32_t output = 0; output < outputs; output += KL_BLOCK_OUTPUTS) {
+            kl_matmul_block block = {.op = op,
+                                     .packed = packed,
+                                     .input = &staged,
+                                     .out_stride = (size_t)outputs,
+                                     .first_row = row,
+                                     .row_count = KL_MIN(KL_BLOCK_ROWS, rows - row),
+                                     .first_output = output,
+                                     .output_count = KL_MIN(KL_BLOCK_OUTPUTS, outputs - output)};
+            block.out = out;
+            memset(&scratch, 0xff, sizeof scratch);
+            kernels->matmul(&block, &scratch);
+        }
+    }
+    free(packed);
+    free(staged.values);
+    free(staged.inverse_rms);
+}
+
+static void multiply_by_reference(float *out, const kl_op *op, const float *in, int32_t rows) {
+    const int32_t outputs = op->weight->rows, columns = op->weight->columns;
+    float *staged = test_allocate((size_t)columns, sizeof *staged);
+    for (int32_t row = 0; row < rows; row++) {
+        const float factor = kl_reference_matmul_input(staged, op, in + row * columns, KL_PORTABLE);
+        kl_reference_matmul(out + row * outputs, op, staged, factor, 0, outputs, KL_PORTABLE);
+    }
+    free(staged);
+}
+
+static void check_product(const kl_cpu_kernels *kernels, uint64_t *seed, product shape) {
+    const int32_t count = shape.rows * shape.outputs;
+    const kl_tensor weight = random_weight(seed, &shape);
+    float *gain = random_floats(seed, shape.columns, ORDINARY);
+    float *bias = random_floats(seed, shape.outputs, shape.kind);
+    float *in = random_floats(seed, shape.rows * shape.columns, shape.kind);
+    float *actual = random_floats(seed, count, shape.kind);
+    float *expected = test_allocate((size_t)count, sizeof *expected);
+    memcpy(expected, actual, (size_t)count * sizeof *actual);
+    const kl_op op = {.kind = KL_OP_MATMUL,
+                      .weight = &weight,
+                      .gain = shape.options & NORMED ? gain : NULL,
+                      .epsilon = 1e-6F,
+                      .bias = shape.options & BIASED ? bias : NULL,
+                      .adds_to_output = shape.options & RESIDUAL};
+    multiply_tuned(kernels, actual, &op, in, shape.rows);
+    multiply_by_reference(expected, &op, in, shape.rows);
+    assert_same_or_both_nan(actual, expected, count);
+    free_weight(&weight);
+    free(gain), free(bias), free(in), free(actual), free(expected);
+}
+
+static void check_each_type(const kl_cpu_kernels *kernels, uint64_t *seed, int32_t rows,
+                            int32_t outputs, int32_t columns) {
+    for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+        const unsigned options = (unsigned)test_random_between(seed, 0, ALL_OPTIONS);
+        check_product(kernels, seed, (product){dtype, rows, outputs, columns, options, ORDINARY});
+    }
+}
+
+static void every_number_of_rows(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    uint64_t seed = 1;
+    for (int32_t rows = 1; rows <= 5 * kernels->tile_height + 1; rows++) {
+        const int32_t panels = rows <= kernels->tile_height ? 5 : 1;
+        check_each_type(kernels, &seed, rows, panels * kernels->panel_width + 3, KL_MATMUL_RUN + 7);
+    }
+    for (int32_t rows = KL_BLOCK_ROWS - 1; rows <= KL_BLOCK_ROWS + 1; rows++) {
+        check_each_type(kernels, &seed, rows, KL_BLOCK_OUTPUTS + 1, 9);
+    }
+}
+
+static void every_number_of_outputs(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    uint64_t seed = 2;
+    for (int32_t outputs = 1; outputs <= KL_BLOCK_OUTPUTS + 1; outputs++) {
+        check_each_type(kernels, &seed, 1, outputs, 19);
+        check_each_type(kernels, &seed, 3 * kernels->tile_height + 1, outputs, 5);
+    }
+}
+
+static void columns_around_each_boundary(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    static const int32_t BOUNDARIES[] = {2, 4, 8, 16, KL_MATMUL_RUN, 2 * KL_MATMUL_RUN, 512, 1040};
+    uint64_t seed = 3;
+    for (size_t i = 0; i < KL_COUNT(BOUNDARIES); i++) {
+        for (int32_t columns = BOUNDARIES[i] - 1; columns <= BOUNDARIES[i] + 1; columns++) {
+            check_each_type(kernels, &seed, 2, 2 * kernels->panel_width, columns);
+            check_each_type(kernels, &seed, 3 * kernels->tile_height + 1, 3, columns);
+        }
+    }
+}
+
+static void every_option_on_unusual_values(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    uint64_t seed = 4;
+    for (int32_t trial = 0; trial < 6; trial++) {
+        const int32_t rows = trial ? 3 : 3 * kernels->tile_height + 1;
+        for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+            for (unsigned options = 0; options <= ALL_OPTIONS; options++) {
+                const int32_t outputs = kernels->panel_width + 1;
+                check_product(kernels, &seed, (product){dtype, rows, outputs, 20, options, TINY});
+                check_product(kernels, &seed,
+                              (product){dtype, rows, outputs, 130, options, EXTREME});
+            }
+        }
+    }
+}
+
+static void packed_rows_read_back(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    enum { COLUMNS = 21 };
+    uint64_t seed = 5;
+    for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+        for (value_kind kind = 0; kind < VALUE_KIND_COUNT; kind++) {
+            const product shape = {dtype, 1, 2 * kernels->panel_width + 5, COLUMNS, 0, kind};
+            const kl_tensor weight = random_weight(&seed, &shape);
+            void *packed = pack(kernels, &weight);
+            for (int32_t row = 0; row < weight.rows; row++) {
+                float actual[COLUMNS], expected[COLUMNS];
+                kernels->unpack_row(actual, packed, &weight, row);
+                kl_reference_widen(expected, &weight, row, 0, COLUMNS);
+                assert_same_or_both_nan(actual, expected, COLUMNS);
+            }
+            free(packed);
+            free_weight(&weight);
+        }
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_number_of_rows),
+        cmocka_unit_test(every_number_of_outputs),
+        cmocka_unit_test(columns_around_each_boundary),
+        cmocka_unit_test(every_option_on_unusual_values),
+        cmocka_unit_test(packed_rows_read_back),
+    };
+    return run_on_each_isa(tests, KL_COUNT(tests));
+}
