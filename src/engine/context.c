@@ -3,8 +3,8 @@
 
 #include "backends/backend.h"
 #include "base/error.h"
+#include "base/float_mode.h"
 #include "base/sizes.h"
-#include "engine/float_mode.h"
 #include "engine/page_pool.h"
 #include "models/model.h"
 

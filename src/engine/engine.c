@@ -4,9 +4,9 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/float_mode.h"
 #include "base/options.h"
 #include "base/sizes.h"
-#include "engine/float_mode.h"
 #include "models/model.h"
 
 /* ---- The engine's thread ---- */

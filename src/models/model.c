@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/float_mode.h"
 #include "formats/safetensors.h"
 #include "models/config_json.h"
 #include "models/family.h"
@@ -79,7 +80,9 @@ keel_status keel_model_open(const char *path, keel_model **model, keel_error *er
     KL_TRY(kl_check_model_folder(path, error));
     keel_model *opened = calloc(1, sizeof *opened);
     if (!opened) return KL_FAIL_MEMORY(error);
+    const fenv_t host_mode = kl_enter_default_float_mode();
     const keel_status status = load(opened, path, error);
+    kl_restore_float_mode(&host_mode);
     if (status == KEEL_OK) {
         *model = opened;
     } else {

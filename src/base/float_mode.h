@@ -1,6 +1,6 @@
 /* Brackets arithmetic on a host's thread, which may round upward or flush subnormals to zero. */
-#ifndef KEEL_ENGINE_FLOAT_MODE_H
-#define KEEL_ENGINE_FLOAT_MODE_H
+#ifndef KEEL_BASE_FLOAT_MODE_H
+#define KEEL_BASE_FLOAT_MODE_H
 
 #include <fenv.h>
 
