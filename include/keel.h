@@ -306,8 +306,8 @@ typedef struct keel_token_logprob {
 typedef struct keel_event {
     keel_event_kind kind;
     int32_t choice;
-    /* Text that is now final: valid UTF-8, never NULL, possibly empty. Bytes that may yet turn out
-     * to be part of a character or a stop string come with a later token or the finish. */
+    /* Text that is now final: valid UTF-8 with a final NUL, possibly empty. Bytes that may yet turn
+     * out to be part of a character or a stop string come with a later token or the finish. */
     const char *text;
     size_t text_length;
 

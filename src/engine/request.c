@@ -1,5 +1,6 @@
 #include "engine/request.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -237,12 +238,17 @@ kl_ending kl_choice_take_readout(kl_choice *choice, const kl_readout *readout) {
 
 void kl_choice_finish(kl_choice *choice, kl_ending ending) {
     keel_request *request = choice->request;
-    const kl_text_piece rest =
-        ending.stop_string ? (kl_text_piece){.text = ""} : kl_text_stream_finish(choice->text);
+    const kl_text_piece rest = kl_text_stream_finish(choice->text);
+    assert(rest.length < sizeof choice->last_text);
+    memcpy(choice->last_text, rest.text, rest.length);
+    /* The U+FFFD that stands for a cut character can complete a stop string. */
+    if (rest.stop && ending.reason == KEEL_FINISH_LENGTH) {
+        ending = (kl_ending){.reason = KEEL_FINISH_STOP, .stop_string = rest.stop};
+    }
     const keel_event event = {
         .kind = KEEL_EVENT_FINISH,
         .choice = choice->index,
-        .text = rest.text,
+        .text = choice->last_text,
         .text_length = rest.length,
         .token = -1,
         .position = choice->sequence.length,

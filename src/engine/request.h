@@ -16,6 +16,8 @@ typedef struct kl_choice {
     kl_edit_list edits;
     kl_text_stream *text;
     bool finished;
+    /* What was held back at the finish: part of a stop string, a cut character and a NUL. */
+    char last_text[KEEL_MAX_STRING_BYTES + 16];
 } kl_choice;
 
 struct keel_request {

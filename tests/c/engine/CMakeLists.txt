@@ -1,6 +1,26 @@
 add_library(engine_harness STATIC harness.c)
 target_link_libraries(engine_harness PUBLIC test_support)
 
+add_library(backend_spy OBJECT backend_spy.c)
+target_link_libraries(backend_spy PUBLIC engine_harness)
+target_link_options(backend_spy INTERFACE -Wl,--wrap=kl_backend_create)
+
+keel_add_test(test_scheduler)
+keel_add_test(test_request_options LIBRARIES engine_harness)
+keel_add_test(test_stopping LIBRARIES engine_harness)
+keel_add_test(test_choices LIBRARIES backend_spy)
+keel_add_test(test_isolation LIBRARIES backend_spy)
+keel_add_test(test_context LIBRARIES backend_spy)
+keel_add_test(test_engine_threads LIBRARIES engine_harness LABELS threads)
+
+keel_add_test(test_prefix_cache LIBRARIES engine_harness)
+target_link_options(test_prefix_cache PRIVATE -Wl,--wrap=XXH3_64bits_withSeed)
+
+keel_add_test(test_allocation LIBRARIES engine_harness)
+foreach(function malloc calloc realloc reallocarray aligned_alloc strdup mmap)
+  target_link_options(test_allocation PRIVATE -Wl,--wrap=${function})
+endforeach()
+
 keel_add_test(test_no_drift SOURCES workload.c LIBRARIES engine_harness)
 add_test(NAME test_no_drift_hopper COMMAND test_no_drift --numerics hopper --rounds 1)
 set_tests_properties(test_no_drift_hopper PROPERTIES TIMEOUT 300)
@@ -10,3 +30,8 @@ foreach(numerics portable hopper)
   set_tests_properties(test_no_drift_cuda_${numerics}
     PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 LABELS gpu)
 endforeach()
+
+add_executable(bench_step_overhead bench_step_overhead.c)
+target_link_libraries(bench_step_overhead PRIVATE engine_harness)
+set_target_properties(bench_step_overhead
+  PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
