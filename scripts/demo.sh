@@ -12,7 +12,7 @@ others_after=("def fibonacci(n):" "Once upon a time," "The capital of Peru is" "
 
 # Runs the prompts as one batch and prints the responses, one a line.
 batch() {
-    printf '{"prompt": "%s", "max_tokens": 32, "temperature": 0, "return_logits_hash": true}\n' "$@" |
+    printf '{"prompt": "%s", "max_tokens": 16, "temperature": 0, "return_logits_hash": true}\n' "$@" |
         "$keel" batch "$model" -
 }
 
