@@ -1,0 +1,2 @@
+keel_add_test(test_thread_pool LABELS threads)
+keel_add_test(test_system)

@@ -1,0 +1,3 @@
+keel_add_test(test_reference)
+keel_add_test(test_reference_sampling)
+keel_add_test(test_scalar)
