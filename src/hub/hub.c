@@ -5,6 +5,7 @@
 
 #include <stdio.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 typedef enum hub_goal { GET_TOKENIZER, GET_MODEL, GET_LATEST_MODEL } hub_goal;
 
@@ -47,7 +48,9 @@ static keel_status find_snapshot(const hub_name *name, hub_goal goal, hub_snapsh
 
     const hub_commit cached = snapshot->commit;
     const bool keep_commit = is_known && goal != GET_LATEST_MODEL;
-    if (keep_commit) fprintf(stderr, "The cached copy is incomplete: %s\n", error->message);
+    if (keep_commit && access(hub_snapshot_path(snapshot->cache, &cached).text, F_OK) == 0) {
+        fprintf(stderr, "The cached copy is incomplete: %s\n", error->message);
+    }
     hub_client *client;
     HUB_TRY(hub_client_create(name, &client, error));
     keel_status status =

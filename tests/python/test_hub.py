@@ -238,7 +238,7 @@ def test_partial_snapshot_is_completed_at_its_own_commit(user, hub, file):
     assert f"{file} is missing in {snapshot}" in user.refusal(HF_HUB_OFFLINE="1")
     hub.publish(model_files(seed=1))
     hub.forget_requests()
-    user.run("inspect", NAME)
+    assert f"incomplete: {file} is missing" in user.run("inspect", NAME)[1]
     assert contents(snapshot) == model_files(True)
     assert len(hub.downloads()) == 1
     assert user.pull(HF_HUB_OFFLINE="1") == snapshot
@@ -327,6 +327,7 @@ def test_failed_update_leaves_the_old_commit_in_use(user, hub):
 
 def test_branches_and_commits(user, hub):
     commit = hub.publish(model_files(seed=1), "refs/pr/7")
+    assert "incomplete" not in user.run("inspect", f"{NAME}@{commit}")[1]
     assert user.pull(f"{NAME}@{commit}").name == commit
     assert not (user.repository / "refs").exists()
     snapshot = user.pull(f"{NAME}@refs/pr/7")
