@@ -6,6 +6,8 @@ CMAKE_FLAGS ?=
 VENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/keel/venv
 PYTEST = "$(VENV)/bin/python" -m pytest
 CTEST = ctest --output-on-failure --no-tests=error --parallel $$(nproc) --test-dir
+# Python cannot load a sanitized libkeel.so, so these are the test files that do not try.
+PROGRAM_TESTS = $$(grep -L libkeel tests/python/test_*.py)
 export CMAKE_GENERATOR ?= Ninja
 
 # $(call cmake_build,FOLDER,OPTIONS)
@@ -33,7 +35,7 @@ test: test-build venv
 
 test-all: test
 	$(PYTEST) -m slow
-	KEEL_BUILD=build-asan $(PYTEST) -m "not slow"
+	KEEL_BUILD=build-asan $(PYTEST) -m "not slow" $(PROGRAM_TESTS)
 
 lint: test-build venv
 	@scripts/install-packages.sh lint
