@@ -16,7 +16,7 @@ static void free_request(keel_request *request) {
         kl_choice *choice = &request->choices[i];
         free(choice->sequence.tokens);
         free(choice->sequence.pages);
-        free(choice->edits.edits);
+        kl_edit_list_free(&choice->edits);
         kl_text_stream_destroy(choice->text);
     }
     for (size_t i = 0; i < request->options.stop_count; i++) free(request->stops[i]);
@@ -96,8 +96,7 @@ static keel_status init_choice(keel_request *request, int32_t index, keel_error 
     choice->request = request;
     choice->index = index;
     KL_TRY(init_sequence(choice, error));
-    KL_TRY(index ? kl_edit_list_copy(&choice->edits, &request->choices[0].edits, error)
-                 : kl_edit_list_init(&choice->edits, options, error));
+    KL_TRY(kl_edit_list_init(&choice->edits, options, request->setting->vocabulary, error));
     const kl_text_stream_options text = {
         .tokenizer = request->setting->tokenizer,
         .prompt = choice->sequence.tokens,

@@ -11,7 +11,7 @@ keel_add_test(test_stopping LIBRARIES engine_harness)
 keel_add_test(test_choices LIBRARIES backend_spy)
 keel_add_test(test_isolation LIBRARIES backend_spy)
 keel_add_test(test_context LIBRARIES backend_spy)
-keel_add_test(test_engine_threads LIBRARIES engine_harness LABELS threads)
+keel_add_test(test_engine_threads LIBRARIES backend_spy LABELS threads)
 
 keel_add_test(test_prefix_cache LIBRARIES engine_harness)
 target_link_options(test_prefix_cache PRIVATE -Wl,--wrap=XXH3_64bits_withSeed)

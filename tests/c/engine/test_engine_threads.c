@@ -2,6 +2,7 @@
  * thread, so the others count their faults. */
 #include <stdlib.h>
 
+#include "backend_spy.h"
 #include "harness.h"
 
 enum { CLIENTS = 6, REQUESTS_EACH = 40, PROMPTS = 4, PROMPT_LENGTH = 21, MAX_TOKENS = 20 };
@@ -155,10 +156,36 @@ static void test_notify_is_called_once_until_the_events_are_read(void **state) {
     assert_int_equal(calls, 3);
 }
 
+static void note_steps_in_flight(void *steps) {
+    *(int32_t *)steps = spy.submits - spy.waits;
+}
+
+static void test_readers_are_woken_before_a_cpu_step_but_during_a_gpu_step(void **state) {
+    const test_model *tiny = *state;
+    const int32_t prompt = 1;
+    for (int32_t is_gpu = 0; is_gpu <= 1; is_gpu++) {
+        keel_engine *engine = open_engine(tiny->model, (keel_options){0});
+        if (is_gpu) engine->backend->info.device = "cuda";
+        int32_t in_flight = -1;
+        keel_request_options options = greedy_request(tiny->model, &prompt, 1, 5);
+        options.notify = note_steps_in_flight;
+        options.notify_argument = &in_flight;
+        transcript log = submit(engine, &options);
+        turn(engine);
+        turn(engine);
+        assert_int_equal(in_flight, is_gpu);
+        finish(engine, &log);
+        expect_same_as_solo(&log, tiny->model, &options);
+        free_transcript(&log);
+        keel_engine_destroy(engine);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_clients_on_many_threads_get_their_solo_results),
         cmocka_unit_test(test_notify_is_called_once_until_the_events_are_read),
+        cmocka_unit_test(test_readers_are_woken_before_a_cpu_step_but_during_a_gpu_step),
     };
     return cmocka_run_group_tests(tests, set_up_cheap_model, tear_down_model);
 }

@@ -13,8 +13,8 @@
 #include "base/sizes.h"
 #include "workload.h"
 
-/* family, type, layers, hidden, feed-forward, heads, KV heads, head size, vocabulary, context, tied
- */
+/* After the family and type: layers, hidden size, feed-forward size, heads, KV heads, head size,
+ * vocabulary, context and whether the head is tied. The first six are cheap enough for any CPU. */
 static const tiny_model SHAPES[] = {
     {"qwen3", KL_BF16, 2, 38, 51, 2, 1, 16, 101, 512, false, 0, 0},
     {"qwen2", KL_F16, 2, 46, 135, 3, 1, 40, 211, 512, true, 0, 0},
@@ -44,6 +44,7 @@ typedef struct trial {
 /* The requests of one schedule, and when each comes and goes. */
 typedef struct schedule {
     keel_options options;
+    bool crowd_only;             /* leave out the longer requests */
     int32_t arrival[MOST_JOBS];  /* in steps */
     int32_t patience[MOST_JOBS]; /* steps from its arrival to its cancellation, or NEVER */
     bool cancels_a_stream;       /* also cancel the first request that is caught generating */
@@ -98,6 +99,18 @@ static schedule tight_schedule(trial *test, int32_t page_size) {
     for (int32_t i = 0; i < MOST_JOBS; i++) {
         plan.arrival[i] = between(test, 0, 20);
         plan.patience[i] = NEVER;
+    }
+    return plan;
+}
+
+/* Short requests that keep pushing each other out of a tiny pool. */
+static schedule thrashing_schedule(trial *test, int32_t page_size) {
+    const int32_t pool_tokens = between(test, LONGEST_IN_CROWD, LONGEST_IN_CROWD + 32);
+    schedule plan = {.options = random_options(test, page_size, pool_tokens), .crowd_only = true};
+    plan.options.max_model_len = LONGEST_IN_CROWD;
+    plan.options.disable_prefix_caching = between(test, 0, 3) == 0;
+    for (int32_t i = 0; i < MOST_JOBS; i++) {
+        plan.patience[i] = between(test, 0, 5) ? NEVER : between(test, 2, 60);
     }
     return plan;
 }
@@ -175,10 +188,11 @@ static bool should_cancel(schedule *plan, const job *asked, const transcript *lo
 static void run_schedule(trial *test, keel_model *model, const workload *work, schedule plan) {
     keel_engine *engine = start_engine(model, plan.options, false);
     poison_free_pages(engine);
-    transcript *logs = test_allocate((size_t)work->job_count, sizeof *logs);
+    const int32_t count = plan.crowd_only ? QUARTET + test->crowd : work->job_count;
+    transcript *logs = test_allocate((size_t)count, sizeof *logs);
     for (int32_t now = 0, unfinished = 1; unfinished; now++) {
         unfinished = 0;
-        for (int32_t i = 0; i < work->job_count; i++) {
+        for (int32_t i = 0; i < count; i++) {
             const int32_t waited = now - plan.arrival[i];
             if (waited == 0) logs[i] = submit(engine, &work->jobs[i].options);
             unfinished += waited < 0 || !read_events(&logs[i]);
@@ -189,7 +203,7 @@ static void run_schedule(trial *test, keel_model *model, const workload *work, s
         }
         if (turn(engine)) note_step(test, &engine->loop.step);
     }
-    compare_and_stop(test, engine, work->jobs, logs, work->job_count);
+    compare_and_stop(test, engine, work->jobs, logs, count);
     free(logs);
 }
 
@@ -293,6 +307,7 @@ static void run_round(trial *test, keel_model *model, int32_t round) {
     run_rows(test, model, work);
     run_schedule(test, model, work, roomy_schedule(test, page_size));
     run_schedule(test, model, work, tight_schedule(test, any_page_size(test, 32)));
+    run_schedule(test, model, work, thrashing_schedule(test, any_page_size(test, 16)));
     run_schedule(test, model, work, unruly_schedule(test, any_page_size(test, 128)));
     run_threaded(test, model, work);
     free_workload(work);

@@ -88,7 +88,8 @@ static void add_quartet_and_crowd(maker *make, int32_t crowd) {
     static const int32_t lengths[QUARTET] = {6, 5, 6, 7};
     for (int32_t i = 0; i < QUARTET; i++) run_alone(make, add_job(make, lengths[i], 6));
     for (int32_t i = 0; i < crowd; i++) {
-        job *member = add_job(make, between(make, 1, 24), between(make, 6, 20));
+        const int32_t prompt_count = between(make, 1, 24);
+        job *member = add_job(make, prompt_count, between(make, 6, LONGEST_IN_CROWD - 24));
         vary_sampling(make, member);
         vary_output(make, member);
         run_alone(make, member);

@@ -6,6 +6,7 @@
 
 enum {
     LONGEST_SEQUENCE = 272, /* prompt and output */
+    LONGEST_IN_CROWD = 64,
     MOST_JOBS = 256,
     QUARTET = 4 /* the first jobs, whose prompts have 6, 5, 6 and 7 tokens */
 };
