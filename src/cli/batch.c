@@ -148,6 +148,12 @@ static int answer_all(batch *run) {
 }
 
 static void report_totals(const batch *run, const keel_runtime_info *runtime) {
+    keel_engine_stats stats = {.size = sizeof stats};
+    keel_engine_get_stats(run->service.engine, &stats);
+    if (stats.preemptions) {
+        report("preemptions: %" PRIu64 "; they change no result, but more --num-blocks is faster",
+               stats.preemptions);
+    }
     double seconds = seconds_now() - run->status.started;
     report("%" PRIu64 " answered, %" PRIu64 " failed in %.1f s; %zu prompt tokens (%zu cached), "
            "%zu new tokens (%.1f a second); %s",

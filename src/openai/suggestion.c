@@ -29,7 +29,10 @@ void suggestion_consider(suggestion *search, const char *name) {
     size_t distance = edit_distance(search->typed, name);
     bool abbreviates = length >= 3 && strstr(name, search->typed);
     if (!abbreviates && (distance >= length || distance > 2 + length / 8)) return;
-    if (search->best && search->distance <= distance) return;
+    /* A name that was cut short is likelier than two slips, and less likely than one. */
+    size_t cost = abbreviates ? smaller(2 * distance, 3) : 2 * distance;
+    if (search->best && search->cost <= cost) return;
+    search->cost = cost;
     search->best = name;
     search->distance = distance;
 }

@@ -11,6 +11,7 @@ typedef struct suggestion {
     const char *typed;
     const char *best; /* NULL while no name is close */
     size_t distance;  /* the edits that turn `typed` into `best` */
+    size_t cost;      /* what names are ranked by */
 } suggestion;
 
 /* Keeps `name`, which is lower case and shorter than LONGEST_NAME, if it is the closest so far. */

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import vocabularies
 from huggingface_hub import snapshot_download
+from program import write_scripted_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,3 +30,9 @@ def vocabulary(build: Path, smollm2: Path) -> Callable[[str], Path]:
     """Gives the folder of a real tokenizer: "smollm2", or a name in vocabularies.RECIPES."""
     cache = build / "vocabularies"
     return lambda name: smollm2 if name == "smollm2" else vocabularies.folder(name, cache)
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory) -> Path:
+    """A tiny model with a tokenizer and a template, whose greedy replies program.py lists."""
+    return write_scripted_model(tmp_path_factory.mktemp("scripted"))

@@ -1,0 +1,2 @@
+keel_add_test(test_openai_json LIBRARIES keel_openai)
+keel_add_test(test_openai_calls LIBRARIES keel_openai LABELS threads)
