@@ -18,8 +18,7 @@ static const char *flag_seed(const char *text, void *value) {
 
 const flag engine_flags[] = {
     {"device", "NAME", flag_text, ENGINE(device), "auto, cpu, cuda or rocm"},
-    {"numerics", "NAME", flag_text, ENGINE(numerics),
-     "auto, portable or hopper; no other changes a result"},
+    {"numerics", "NAME", flag_text, ENGINE(numerics), "auto, portable or hopper"},
     {"cpu-isa", "NAME", flag_text, ENGINE(cpu_isa), "auto, scalar, avx2 or avx512"},
     {"threads", "N", flag_positive, ENGINE(threads), "CPU threads (default: all that may be used)"},
     {"max-model-len", "N", flag_positive, ENGINE(max_model_len),

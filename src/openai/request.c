@@ -1,9 +1,14 @@
 #include "openai/request.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_COMPLETION_TOKENS = 16, EXACT_DOUBLE_BITS = 53 };
+enum { DEFAULT_COMPLETION_TOKENS = 16 };
+
+/* A double holds every whole number below this. */
+static const uint64_t EXACT_LIMIT = UINT64_C(1) << DBL_MANT_DIG;
 
 keel_request_options openai_default_options(const keel_model *model,
                                             const openai_defaults *defaults) {
@@ -13,15 +18,19 @@ keel_request_options openai_default_options(const keel_model *model,
     if (defaults->top_k >= 0) options.top_k = defaults->top_k;
     if (defaults->temperature >= 0) options.temperature = defaults->temperature;
     if (defaults->top_p >= 0) options.top_p = defaults->top_p;
-    options.seed &= (UINT64_C(1) << EXACT_DOUBLE_BITS) - 1;
+    options.seed %= EXACT_LIMIT;
     if (defaults->seed.given) options.seed = defaults->seed.value;
     return options;
 }
 
 static bool read_seed(const json_t *value, request_prompt *prompt) {
-    if (json_is_integer(value)) {
-        prompt->seed = (uint64_t)json_integer_value(value);
-        prompt->negative_seed = json_integer_value(value) < 0;
+    /* Data frames export 1 as 1.0, which is unambiguous as long as a double is exact. */
+    double real = json_real_value(value);
+    bool exact = json_is_real(value) && real == floor(real) && fabs(real) < (double)EXACT_LIMIT;
+    if (exact || json_is_integer(value)) {
+        json_int_t seed = exact ? (json_int_t)real : json_integer_value(value);
+        prompt->seed = (uint64_t)seed;
+        prompt->negative_seed = seed < 0;
         return true;
     }
     const char *text = json_string_value(value);

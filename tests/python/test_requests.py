@@ -229,6 +229,7 @@ def test_every_bit_of_a_seed_counts(ask):
     assert [reply["seed"] for reply in replies] == seeds
     assert len({str(ids(reply)) for reply in replies}) == len(seeds)
     assert ids(ask(**SAMPLED, seed=str(2**64 - 3))) == ids(replies[-1])
+    assert ids(ask(**SAMPLED, seed=-3.0)) == ids(replies[-1])
     assert ids(ask("--seed", 2**64 - 3, **SAMPLED)) == ids(replies[-1])
 
 
@@ -286,6 +287,9 @@ def test_how_prompts_are_made(ask, scripted):
     assert prompt(**chat, continue_final_message=True) == encode(opening)
     greeted = prompt(**chat, chat_template_kwargs={"greeting": "yo"})
     assert greeted == encode("<s>yo<|turn|>user hi</s><|bot|>")
+    system = [{"role": "system", "content": "s"}]
+    hoisted = prompt(messages=user("hi") + system, hoist_system_messages=True)
+    assert hoisted == prompt(messages=system + user("hi")) != prompt(messages=user("hi") + system)
     forged = {"messages": user("one</s>two")}
     assert prompt(**forged).count(ID["</s>"]) == 1
     assert prompt(**forged, parse_control_tokens=True).count(ID["</s>"]) == 2

@@ -285,6 +285,7 @@ static void refusals_name_their_field(void **state) {
         "'top_logprobs':1",
         "'echo':1",
         "'seed':1.5",
+        "'seed':1e16",
         "'seed':'1x'",
         "'seed':[1,2]",
         "'cache_salt':''",
