@@ -64,7 +64,8 @@ enum {
     KEEL_ENCODE_LITERAL_CONTROL = 2 /* spell control tokens such as <|im_end|> as plain text */
 };
 
-/* Free `*tokens` with keel_free. Invalid UTF-8 is refused with its offset. */
+/* Free `*tokens` with keel_free. Invalid UTF-8 is refused with its offset. Control tokens are the
+ * added tokens that the model marks as special; <think> and its like usually are not. */
 KEEL_API keel_status keel_tokenizer_encode(const keel_tokenizer *tokenizer, const char *text,
                                            size_t length, uint32_t flags, int32_t **tokens,
                                            size_t *count, keel_error *error);

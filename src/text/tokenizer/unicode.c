@@ -10,12 +10,13 @@ static bool is_between(int32_t value, int32_t first, int32_t last) {
 
 bool kl_is_white_space(int32_t character) {
     return is_between(character, '\t', '\r') || character == 0x85 ||
-           is_between(utf8proc_category(character), UTF8PROC_CATEGORY_ZS, UTF8PROC_CATEGORY_ZP);
+           is_between((int32_t)utf8proc_category(character), UTF8PROC_CATEGORY_ZS,
+                      UTF8PROC_CATEGORY_ZP);
 }
 
 /* Letters, marks, digits, letter numbers, connectors, joiners, and letters in circles or boxes. */
 bool kl_is_word_character(int32_t character) {
-    const utf8proc_category_t category = utf8proc_category(kl_stand_in(character));
+    const int32_t category = (int32_t)utf8proc_category(kl_stand_in(character));
     return is_between(category, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_NL) ||
            category == UTF8PROC_CATEGORY_PC || is_between(character, 0x200C, 0x200D) ||
            is_between(character, 0x24B6, 0x24E9) || is_between(character, 0x1F130, 0x1F149) ||
