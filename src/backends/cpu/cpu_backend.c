@@ -1,15 +1,14 @@
 /* The CPU backend: its defaults, its threads and its memory. A runner does the arithmetic. */
 #include <assert.h>
-#include <fenv.h>
 #include <stdlib.h>
 
 #include "backends/cpu/isa.h"
 #include "backends/cpu/runner.h"
 #include "backends/settings.h"
+#include "base/float_mode.h"
 #include "base/sizes.h"
 #include "base/system.h"
 
-static const kl_device_defaults DEFAULTS = {.max_num_seqs = 32, .max_num_batched_tokens = 256};
 static const size_t PREFERRED_POOL_BYTES = (size_t)2 << 30;
 static const size_t HEADROOM_BYTES = (size_t)128 << 20; /* for the rest of the process */
 static const double MEGABYTE = 1e6;
@@ -34,12 +33,9 @@ static keel_status submit(kl_backend *backend, const kl_step *step, keel_error *
                 (kl_cpu_row){segment->first_position + row, segment->pages};
         }
     }
-    /* The caller's thread computes too, and may round otherwise or flush subnormal numbers. */
-    fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
+    const fenv_t callers = kl_enter_default_float_mode();
     self->runner->run(self->state, step);
-    fesetenv(&callers);
+    kl_restore_float_mode(&callers);
     return KEEL_OK;
 }
 
@@ -68,6 +64,13 @@ static void destroy(kl_backend *backend) {
 
 static const kl_backend_methods METHODS = {
     .submit = submit, .wait = wait_for_steps, .fill_page = fill_page, .destroy = destroy};
+
+/* Running streams wait for a whole step, so it has about the fewest rows that keep the kernels at
+ * full speed. More threads want more, to cut into blocks. */
+static kl_device_defaults defaults_for(int32_t threads) {
+    return (kl_device_defaults){.max_num_seqs = 32,
+                                .max_num_batched_tokens = threads < 4 ? 128 : 256};
+}
 
 /* Only `portable` has tuned kernels. */
 static keel_status choose_runner(cpu_backend *self, const char *isa_name, keel_error *error) {
@@ -126,7 +129,7 @@ static keel_status start(cpu_backend *self, const kl_plan *plan,
     keel_runtime_info *info = &self->base.info;
     info->device = "cpu";
     info->threads = options->threads ? options->threads : kl_probe_cpus(KL_THIS_SYSTEM).physical;
-    kl_settle_limits(&self->base, settings, numerics, DEFAULTS);
+    kl_settle_limits(&self->base, settings, numerics, defaults_for(info->threads));
     const size_t page_size = (size_t)info->block_size;
     self->cpu = (kl_cpu){
         .plan = plan,

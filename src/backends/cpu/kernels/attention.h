@@ -23,9 +23,10 @@ typedef struct key_piece {
 typedef struct split {
     key_piece pieces[KL_SPLIT_KEYS + WIDEST_TILE];
     const uint16_t *values[KL_SPLIT_KEYS];
-    const uint16_t *upcoming[KL_SPLIT_KEYS]; /* the next split's keys, a head's length apart */
+    const uint16_t *upcoming[KL_SPLIT_KEYS]; /* the next split's keys, to prefetch */
     int32_t head_size;
-    size_t page_size, keys_to_values;
+    size_t page_size;
+    size_t keys_to_values; /* in bytes, to prefetch a page's values beside its keys */
 } split;
 
 /* Some queries against one split. */
@@ -36,7 +37,8 @@ typedef struct query_tile {
     kl_weighted_sum *parts;
 } query_tile;
 
-/* Where `count` positions from `start` would be if `base` held a head's length for each slot. */
+/* Finds `count` positions from `start`, in pages that give each slot a head's length from `base`.
+ */
 static void locate_slots(const uint16_t **slots, const uint16_t *base, const kl_head_cache *cache,
                          int32_t start, int32_t count, int32_t head_size) {
     const int32_t *page = cache->pages + start / cache->page_size;

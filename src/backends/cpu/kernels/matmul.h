@@ -11,8 +11,8 @@
 enum {
     MOST_STREAMS = 4,
     MOST_STREAMING_ROWS = 3 * TILE_HEIGHT,
-    STREAM_AHEAD_BYTES = 1024,
-    COLUMNS_PER_TURN = 4 /* of the loop over a widened run */
+    STREAM_AHEAD_BYTES = 4096, /* over all the streams */
+    COLUMNS_PER_TURN = 4       /* of the loop over a widened run */
 };
 
 /* Some rows times one run of some panels. */
@@ -24,6 +24,9 @@ typedef struct tile {
     size_t panel_totals;
     int32_t columns;
     bool is_first_run;
+    /* Weights to fetch from memory meanwhile: `upcoming_step` bytes for each column. */
+    const unsigned char *upcoming;
+    size_t upcoming_step;
 } tile;
 
 typedef vec tile_sums[MOST_STREAMS][TILE_HEIGHT][2];
@@ -101,6 +104,15 @@ static inline tile tile_at(const kl_matmul_block *block, kl_matmul_scratch *scra
 static inline void move_down(tile *work, int32_t height) {
     work->inputs += height * KL_MATMUL_RUN;
     work->totals += height * PANEL;
+    work->upcoming += work->upcoming_step * KL_MATMUL_RUN;
+}
+
+/* Has the tiles of `rows` rows fetch one run between them, so that memory is never idle. */
+static inline void fetch_meanwhile(tile *work, const unsigned char *run, int32_t rows,
+                                   kl_dtype dtype) {
+    const size_t tiles = (size_t)KL_CEIL_DIV(rows, TILE_HEIGHT);
+    work->upcoming = run;
+    work->upcoming_step = KL_CEIL_DIV(column_bytes(dtype), tiles);
 }
 
 /* ---- A few rows ---- */
@@ -114,13 +126,27 @@ SPECIALIZED int32_t streams_for(int32_t height) {
 SPECIALIZED void stream_tile_of(const tile *work, int32_t panels, int32_t height, kl_dtype dtype) {
     tile_sums sums;
     clear_sums(sums, panels, height);
-    const unsigned char *weights = work->weights;
-    for (int32_t i = 0; i < work->columns; i++, weights += column_bytes(dtype)) {
+    /* A turn of the loop takes a cache line of each panel, or one column if that is longer. */
+    const size_t step = column_bytes(dtype), turn = KL_MAX(1, KL_CACHE_LINE / step);
+    const unsigned char *weights = work->weights, *upcoming = work->upcoming;
+    const float *inputs = work->inputs, *end = inputs + work->columns;
+    for (; inputs + turn <= end; inputs += turn, weights += turn * step) {
         UNROLL
         for (int32_t panel = 0; panel < panels; panel++) {
-            const unsigned char *column = weights + (size_t)panel * work->panel_bytes;
-            PREFETCH_NEAR(column, STREAM_AHEAD_BYTES);
-            add_column(sums[panel], column, work->inputs + i, height, dtype);
+            const size_t offset = (size_t)panel * work->panel_bytes;
+            PREFETCH_NEAR(upcoming, offset);
+            UNROLL
+            for (size_t i = 0; i < turn; i++) {
+                add_column(sums[panel], weights + offset + i * step, inputs + i, height, dtype);
+            }
+        }
+        upcoming += turn * work->upcoming_step;
+    }
+    for (; turn > 1 && inputs < end; inputs++, weights += step) {
+        UNROLL
+        for (int32_t panel = 0; panel < panels; panel++) {
+            add_column(sums[panel], weights + (size_t)panel * work->panel_bytes, inputs, height,
+                       dtype);
         }
     }
     add_to_totals(work, sums, panels, height);
@@ -152,10 +178,13 @@ static void stream_tile(const tile *work, int32_t panels, int32_t height, kl_dty
 static void multiply_few_rows(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
     const kl_tensor *weight = block->op->weight;
     const int32_t rows = block->row_count, panel_count = KL_CEIL_DIV(block->output_count, PANEL);
+    const size_t ahead = rows <= TILE_HEIGHT ? (size_t)(STREAM_AHEAD_BYTES / streams_for(rows))
+                                             : KL_MATMUL_RUN * column_bytes(weight->dtype);
     for (int32_t first = 0, panels; first < panel_count; first += panels) {
         panels = first + streams_for(rows) <= panel_count ? streams_for(rows) : 1;
         for (int32_t column = 0; column < weight->columns; column += KL_MATMUL_RUN) {
             tile work = tile_at(block, scratch, first, column);
+            fetch_meanwhile(&work, work.weights + ahead, rows, weight->dtype);
             for (int32_t row = 0, height; row < rows; row += height) {
                 height = next_tile_height(rows - row);
                 stream_tile(&work, panels, height, weight->dtype);
@@ -186,31 +215,27 @@ static void widen_run(float *widened, const tile *work, kl_dtype dtype) {
     if (dtype == KL_F32) widen_typed_run(widened, work, KL_F32);
 }
 
-/* Weights that are on their way from memory while a tile works: `step` bytes for each turn. */
-typedef struct upcoming {
-    const unsigned char *weights;
-    size_t step;
-} upcoming;
-
-SPECIALIZED void widened_tile_of(const tile *work, upcoming next, int32_t height) {
+SPECIALIZED void widened_tile_of(const tile *work, int32_t height) {
     enum { INPUT_BYTES_PER_TURN = TILE_HEIGHT * COLUMNS_PER_TURN * sizeof(float) };
     tile_sums sums;
     clear_sums(sums, 1, height);
-    const unsigned char *column = work->weights;
+    const unsigned char *column = work->weights, *upcoming = work->upcoming;
     const float *inputs = work->inputs, *end = inputs + work->columns;
     const float *next_inputs = inputs + height * KL_MATMUL_RUN;
     while (end - inputs >= COLUMNS_PER_TURN) {
-        PREFETCH_FAR(next.weights, 0);
-        next.weights += next.step;
+        PREFETCH_FAR(upcoming, 0);
+        upcoming += COLUMNS_PER_TURN * work->upcoming_step;
         UNROLL
         for (int32_t i = 0; i < INPUT_BYTES_PER_TURN; i += KL_CACHE_LINE) {
             PREFETCH_NEAR(next_inputs, i);
         }
         next_inputs += TILE_HEIGHT * COLUMNS_PER_TURN;
         UNROLL
-        for (int32_t i = 0; i < COLUMNS_PER_TURN; i++, column += column_bytes(KL_F32)) {
-            add_column(sums[0], column, inputs++, height, KL_F32);
+        for (size_t i = 0; i < COLUMNS_PER_TURN; i++) {
+            add_column(sums[0], column + i * column_bytes(KL_F32), inputs + i, height, KL_F32);
         }
+        column += COLUMNS_PER_TURN * column_bytes(KL_F32);
+        inputs += COLUMNS_PER_TURN;
     }
     for (; inputs < end; column += column_bytes(KL_F32)) {
         add_column(sums[0], column, inputs++, height, KL_F32);
@@ -218,27 +243,23 @@ SPECIALIZED void widened_tile_of(const tile *work, upcoming next, int32_t height
     add_to_totals(work, sums, 1, height);
 }
 
-static void widened_tile(const tile *work, upcoming next, int32_t height) {
+static void widened_tile(const tile *work, int32_t height) {
     switch (height) {
 #define CASE(HEIGHT)                                                                               \
-    case HEIGHT: widened_tile_of(work, next, HEIGHT); break;
+    case HEIGHT: widened_tile_of(work, HEIGHT); break;
         EACH_HEIGHT(CASE)
 #undef CASE
     }
 }
 
 /* The run that follows this one in multiply_many_rows; after the last, the next block's first. */
-static upcoming run_after(const kl_matmul_block *block, kl_matmul_scratch *scratch, int32_t panel,
-                          int32_t column) {
-    const kl_tensor *weight = block->op->weight;
-    const bool is_last_panel = (panel + 1) * PANEL >= block->output_count;
-    const bool is_last_run = column + KL_MATMUL_RUN >= weight->columns;
-    const tile next = !is_last_panel ? tile_at(block, scratch, panel + 1, column)
-                      : !is_last_run ? tile_at(block, scratch, 0, column + KL_MATMUL_RUN)
-                                     : tile_at(block, scratch, panel + 1, 0);
-    const size_t tiles = (size_t)KL_CEIL_DIV(block->row_count, TILE_HEIGHT);
-    const size_t step = KL_CEIL_DIV(COLUMNS_PER_TURN * column_bytes(weight->dtype), tiles);
-    return (upcoming){next.weights, KL_MIN(step, KL_CACHE_LINE)};
+static tile run_after(const kl_matmul_block *block, kl_matmul_scratch *scratch, int32_t panel,
+                      int32_t column) {
+    if ((panel + 1) * PANEL < block->output_count)
+        return tile_at(block, scratch, panel + 1, column);
+    if (column + KL_MATMUL_RUN >= block->op->weight->columns)
+        return tile_at(block, scratch, panel + 1, 0);
+    return tile_at(block, scratch, 0, column + KL_MATMUL_RUN);
 }
 
 /* One run of the inputs stays in the second-level cache while each panel goes over it. */
@@ -248,18 +269,18 @@ static void multiply_many_rows(const kl_matmul_block *block, kl_matmul_scratch *
     for (int32_t column = 0; column < weight->columns; column += KL_MATMUL_RUN) {
         for (int32_t panel = 0; panel * PANEL < block->output_count; panel++) {
             tile work = tile_at(block, scratch, panel, column);
-            upcoming next = run_after(block, scratch, panel, column);
+            fetch_meanwhile(&work, run_after(block, scratch, panel, column).weights, rows,
+                            weight->dtype);
             widen_run(scratch->widened, &work, weight->dtype);
             work.weights = (const unsigned char *)scratch->widened;
             for (int32_t row = 0, height; row < rows; row += height) {
                 height = next_tile_height(rows - row);
-                widened_tile(&work, next, height);
+                widened_tile(&work, height);
                 if (column + work.columns == weight->columns) {
                     finish_tile(block, work.totals, block->first_output + panel * PANEL,
                                 block->first_row + row, height);
                 }
                 move_down(&work, height);
-                next.weights += next.step * (KL_MATMUL_RUN / COLUMNS_PER_TURN);
             }
         }
     }
