@@ -36,3 +36,11 @@ def vocabulary(build: Path, smollm2: Path) -> Callable[[str], Path]:
 def scripted(tmp_path_factory) -> Path:
     """A tiny model with a tokenizer and a template, whose greedy replies program.py lists."""
     return write_scripted_model(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture(scope="session")
+def workbench(build: Path, tmp_path_factory: pytest.TempPathFactory):
+    """Keel's chat templates beside those of transformers."""
+    from libkeel_chat import Workbench  # importing transformers takes seconds
+
+    return Workbench(build, tmp_path_factory.mktemp("workbench"))

@@ -44,6 +44,9 @@ static kl_value operate(kl_interpreter *interpreter, kl_scope *scope, const kl_e
     case KL_EXPRESSION_ITEM: return kl_value_get_item(run, subject, operands[0]);
     case KL_EXPRESSION_SLICE:
         return kl_value_slice(run, subject, operands[0], operands[1], operands[2]);
+    case KL_EXPRESSION_SIGN:
+        if (!kl_value_is_number(subject)) kl_value_reject(run, subject, "a number");
+        return kl_value_calculate(run, subject, KL_MULTIPLY, node->value);
     default: return kl_value_calculate(run, subject, node->arithmetic, operands[0]);
     }
 }

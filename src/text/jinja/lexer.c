@@ -2,10 +2,10 @@
 
 #include <ctype.h>
 #include <string.h>
-#include <utf8proc.h>
 
 #include "base/sizes.h"
 #include "text/jinja/string_ops.h"
+#include "text/utf8.h"
 
 typedef struct lexer {
     kl_run *run; /* its line is the cursor's */
@@ -18,16 +18,13 @@ static kl_string clean_source(kl_run *run, const char *source, size_t length) {
     char *clean = kl_run_allocate(run, length + 1, 1);
     size_t used = 0;
     run->line = 1;
-    for (size_t i = 0; i < length;) {
-        utf8proc_int32_t character;
-        const utf8proc_ssize_t size = utf8proc_iterate((const utf8proc_uint8_t *)source + i,
-                                                       (utf8proc_ssize_t)(length - i), &character);
-        if (size < 0 || character == 0) KL_RUN_FAIL(run, "this is not UTF-8 text");
-        i += (size_t)size;
-        if (character == '\r' && i < length && source[i] == '\n') continue;
-        if (character == '\r') character = '\n';
-        run->line += character == '\n';
-        used += (size_t)utf8proc_encode_char(character, (utf8proc_uint8_t *)clean + used);
+    const size_t valid = kl_utf8_valid_length(source, length);
+    for (size_t i = 0; i < length; i++) {
+        if (i == valid || !source[i]) KL_RUN_FAIL(run, "this is not UTF-8 text");
+        if (source[i] == '\r' && i + 1 < length && source[i + 1] == '\n') continue;
+        clean[used] = source[i];
+        if (clean[used] == '\r') clean[used] = '\n';
+        run->line += clean[used++] == '\n';
     }
     if (used && clean[used - 1] == '\n') used--;
     clean[used] = '\0';

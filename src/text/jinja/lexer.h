@@ -1,4 +1,4 @@
-/* Cuts a template into tokens, with Jinja's trim_blocks and lstrip_blocks both on. */
+/* Cuts a template into lexemes, with Jinja's trim_blocks and lstrip_blocks both on. */
 #ifndef KEEL_TEXT_JINJA_LEXER_H
 #define KEEL_TEXT_JINJA_LEXER_H
 

@@ -5,14 +5,11 @@
 static kl_expression *parse_unary(kl_parser *parser) {
     const bool negates = kl_parser_accept(parser, "-");
     if (!negates && !kl_parser_accept(parser, "+")) return kl_parse_operand(parser);
-    /* Multiplying, unlike subtracting from zero, gives a zero its sign. */
     kl_run_enter(parser->run);
-    kl_expression *product = kl_parser_node(parser, KL_EXPRESSION_ARITHMETIC, parse_unary(parser));
+    kl_expression *node = kl_parser_node(parser, KL_EXPRESSION_SIGN, parse_unary(parser));
     kl_run_leave(parser->run);
-    product->arithmetic = KL_MULTIPLY;
-    product->operands = kl_parser_node(parser, KL_EXPRESSION_CONSTANT, NULL);
-    product->operands->value = kl_value_integer(negates ? -1 : 1);
-    return product;
+    node->value = kl_value_integer(negates ? -1 : 1);
+    return node;
 }
 
 /* In Jinja every one of these groups to the left, and a sign binds more tightly than a power. */

@@ -4,7 +4,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <utf8proc.h>
+
+#include "text/utf8.h"
 
 /* Storage is allocated with room to spare, whose origins read VACANT up to a final one that does
  * not. The first string to grow into that room claims it; other views of the storage are too short
@@ -80,9 +81,8 @@ void kl_string_append_text(kl_run *run, kl_string *string, const char *text) {
 
 void kl_string_append_character(kl_run *run, kl_string *string, int32_t character,
                                 kl_origin origin) {
-    utf8proc_uint8_t bytes[4];
-    const size_t length = (size_t)utf8proc_encode_char(character, bytes);
-    kl_string_append_bytes(run, string, (const char *)bytes, length, origin);
+    char bytes[KL_UTF8_LONGEST];
+    kl_string_append_bytes(run, string, bytes, kl_utf8_write(character, bytes), origin);
 }
 
 void kl_string_append_format(kl_run *run, kl_string *string, kl_origin origin, const char *format,
@@ -141,20 +141,13 @@ static bool starts_character(char byte) {
 }
 
 int32_t kl_string_next(kl_string string, size_t *offset) {
-    utf8proc_int32_t character;
-    const utf8proc_ssize_t used =
-        utf8proc_iterate((const utf8proc_uint8_t *)string.bytes + *offset,
-                         (utf8proc_ssize_t)(string.length - *offset), &character);
-    assert(used > 0);
-    *offset += (size_t)used;
-    return character;
+    assert(*offset < string.length);
+    return kl_utf8_next(string.bytes, offset);
 }
 
 int32_t kl_string_previous(kl_string string, size_t *offset) {
-    size_t start = *offset - 1;
-    while (!starts_character(string.bytes[start])) start--;
-    *offset = start;
-    return kl_string_next(string, &start);
+    assert(*offset > 0);
+    return kl_utf8_previous(string.bytes, offset);
 }
 
 size_t kl_string_count_characters(kl_run *run, kl_string string) {

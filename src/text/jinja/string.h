@@ -2,6 +2,7 @@
 #ifndef KEEL_TEXT_JINJA_STRING_H
 #define KEEL_TEXT_JINJA_STRING_H
 
+#include "base/sizes.h"
 #include "text/jinja/run.h"
 
 typedef enum kl_origin { KL_FROM_TEMPLATE = 0, KL_FROM_CALLER = 1 } kl_origin;
@@ -14,7 +15,7 @@ typedef struct kl_string {
 } kl_string;
 
 /* The arguments of "%.*s", cut to a length that suits a message. */
-#define KL_QUOTE(string) (int)((string).length < 200 ? (string).length : 200), (string).bytes
+#define KL_QUOTE(string) (int)KL_MIN((string).length, 200), ((string).length ? (string).bytes : "")
 
 /* A view of template text that outlives the run. */
 kl_string kl_string_of(const char *text);

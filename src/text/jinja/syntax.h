@@ -19,6 +19,7 @@ typedef enum kl_expression_kind {
     KL_EXPRESSION_TEST,        /* subject is name(operands) */
     KL_EXPRESSION_KEYWORD,     /* name=subject, among arguments and parameters */
     KL_EXPRESSION_ARITHMETIC,  /* subject <arithmetic> operand */
+    KL_EXPRESSION_SIGN,        /* a number, subject, times value: 1 or -1 */
     KL_EXPRESSION_COMPARISONS, /* subject, then operands of the next kind */
     KL_EXPRESSION_COMPARISON,  /* <comparison> subject */
     KL_EXPRESSION_NOT,         /* not subject */

@@ -1,0 +1,5 @@
+keel_add_test(test_jinja)
+keel_add_test(test_chat LABELS threads)
+foreach(name test_jinja test_chat)
+  target_compile_definitions(${name} PRIVATE TEMPLATES="${PROJECT_SOURCE_DIR}/tests/templates")
+endforeach()
