@@ -9,7 +9,9 @@ import pytest
 from libkeel import BAD_FILE, INVALID_ARGUMENT, UNSUPPORTED, KeelError
 from libkeel_chat import CONTROL_TOKENS, TEMPLATES, ChatTemplate, save_byte_tokenizer
 
-TURNS, DATED, STRICT = ((TEMPLATES / f"{n}.jinja").read_text() for n in ["turns", "dated", "strict"])
+TURNS, DATED, STRICT = (
+    (TEMPLATES / f"{n}.jinja").read_text() for n in ["turns", "dated", "strict"]
+)
 
 
 def say(role, content, **fields):
@@ -82,7 +84,9 @@ def test_reasoning_arrives_under_any_name(workbench, field):
     ],
 )
 def test_half_an_emoji_becomes_a_replacement_mark(normalize, escaped, text):
-    assert normalize(f'[{{"role": "tool", "content": "{escaped}"}}]'.encode()) == [say("tool", text)]
+    assert normalize(f'[{{"role": "tool", "content": "{escaped}"}}]'.encode()) == [
+        say("tool", text)
+    ]
 
 
 def lettered(roles):
@@ -172,7 +176,9 @@ def test_a_bad_field_is_named(workbench, options, field, words):
 
 
 def control_tokens(workbench, tokens):
-    return [name for name in workbench.oracle.convert_ids_to_tokens(tokens) if name in CONTROL_TOKENS]
+    return [
+        name for name in workbench.oracle.convert_ids_to_tokens(tokens) if name in CONTROL_TOKENS
+    ]
 
 
 @pytest.mark.parametrize("source", [TURNS, DATED, STRICT], ids=["turns", "dated", "strict"])
@@ -198,7 +204,16 @@ def test_only_the_template_writes_control_tokens(workbench, source):
 @pytest.mark.parametrize(
     "expression",
     [
-        *["x", "'a' + x + 'b'", "1 ~ x", "x * 2", "x[1:]", "x[::-1][::-1]", "x|trim", "x|list|join"],
+        *[
+            "x",
+            "'a' + x + 'b'",
+            "1 ~ x",
+            "x * 2",
+            "x[1:]",
+            "x[::-1][::-1]",
+            "x|trim",
+            "x|list|join",
+        ],
         *["x.split()[0]", "x.rsplit(' ', 1)[0]", "x.splitlines()[0]", "x.partition(' ')[2]"],
         *["x|replace(' ', '')", "'a'.replace('a', x)", "x|upper|lower", "x|indent", "x|safe"],
         *["x|tojson", "{x: 1}|tojson(indent=1)", "[x]", "'%s' % x", "'{}'.format(x)"],
@@ -246,6 +261,13 @@ def test_a_long_chat_fits(workbench, source):
     expected = "".join(piece.removeprefix("<s>") for piece in pieces)
     actual = workbench.compile(source).render(messages, omit_generation_prompt=True)
     assert actual.removeprefix("<s>").split("\n") == expected.split("\n")
+
+
+def test_a_runaway_template_meets_the_limit_of_a_short_chat(workbench):
+    source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    steps = 5_000_000 + 100 * len(json.dumps(HI))
+    with pytest.raises(KeelError, match=f"line 1: past the limit of {steps} steps"):
+        workbench.compile(source).render(HI)
 
 
 @pytest.fixture

@@ -12,7 +12,16 @@ import pytest
 from libkeel_chat import TEMPLATES, ChatTemplate
 from transformers import PreTrainedTokenizerFast
 
-PHRASES = ["Hi", " padded \n", "é 🦊 日本", 'a "b" \\ <c> & \'d\'', "{{ x }}", "one\n\ntwo", "4", ""]
+PHRASES = [
+    "Hi",
+    " padded \n",
+    "é 🦊 日本",
+    "a \"b\" \\ <c> & 'd'",
+    "{{ x }}",
+    "one\n\ntwo",
+    "4",
+    "",
+]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -24,10 +33,17 @@ SCHEMA = {
     "required": ["path"],
 }
 TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": SCHEMA}}
+    {
+        "type": "function",
+        "function": {"name": name, "description": "Does it.", "parameters": SCHEMA},
+    }
     for name in ["read", "write"]
 ]
-ARGUMENTS = [{}, {"path": "a\n\"é\""}, {"lines": [1, 2], "scale": 2.0, "how": {"fast": True, "x": None}}]
+ARGUMENTS = [
+    {},
+    {"path": 'a\n"é"'},
+    {"lines": [1, 2], "scale": 2.0, "how": {"fast": True, "x": None}},
+]
 
 
 def assistant_turn(rng):
@@ -49,7 +65,9 @@ def tool_round(rng):
         }
         for _ in range(rng.choice([1, 1, 2]))
     ]
-    results = [{"role": "tool", "tool_call_id": c["id"], "content": rng.choice(PHRASES)} for c in calls]
+    results = [
+        {"role": "tool", "tool_call_id": c["id"], "content": rng.choice(PHRASES)} for c in calls
+    ]
     return [assistant_turn(rng) | {"tool_calls": calls}, *results]
 
 
@@ -63,7 +81,10 @@ def random_chat(rng):
             messages += tool_round(rng)
         messages.append(assistant_turn(rng))
     flag = rng.choice([None, None, "omit_generation_prompt", "continue_final_message"])
-    options = {"tools": tools, "arguments": rng.choice([{}, {"enable_thinking": rng.random() < 0.5}])}
+    options = {
+        "tools": tools,
+        "arguments": rng.choice([{}, {"enable_thinking": rng.random() < 0.5}]),
+    }
     return (messages, options | {flag: True}) if flag else (messages[:-1], options)
 
 

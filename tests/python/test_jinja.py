@@ -89,7 +89,9 @@ def test_white_space_around_random_tags(workbench):
     rng = random.Random(2)
 
     def gap():
-        return "".join(rng.choices([" ", "\t", "\n", "\r\n", "\r", "x", "\u00a0"], k=rng.randrange(4)))
+        return "".join(
+            rng.choices([" ", "\t", "\n", "\r\n", "\r", "x", "\u00a0"], k=rng.randrange(4))
+        )
 
     def tag():
         before, after = rng.choices(["", "", "-", "+"], k=2)
@@ -109,10 +111,10 @@ def test_white_space_around_random_tags(workbench):
 # Variables and not literals, since Jinja folds constants by slightly different rules.
 ATOMS = VARIABLES | {f"v{i}": v for i, v in enumerate([0, 1, 2, -3, 2.5, True, "", "l", "a b", []])}
 SHAPES = [
-    *(f"(@ {symbol} @)" for symbol in "+ - * / // ~ == != < >= and or in".split()),
-    *(f"(@|{name})" for name in "length trim string tojson first last list upper int".split()),
-    *(f"(@|{name}|list)" for name in "reverse unique select items sort map('string')".split()),
-    *(f"(@ is {name})" for name in "defined string sequence iterable number".split()),
+    *(f"(@ {symbol} @)" for symbol in ["+", "-", "*", "/", "//", "~", "==", "!=", "<", ">=", "and", "or", "in"]),
+    *(f"(@|{name})" for name in ["length", "trim", "string", "tojson", "first", "last", "list", "upper", "int"]),
+    *(f"(@|{name}|list)" for name in ["reverse", "unique", "select", "items", "sort", "map('string')"]),
+    *(f"(@ is {name})" for name in ["defined", "string", "sequence", "iterable", "number"]),
     *["(not @)", "(@ if @ else @)", "[@, @]", "(@, @)", "{'k': @}", "@[@]", "@[@:]", "@[:@:@]"],
     *["@.name", "@.split(@)", "@.strip(@)", "@.get(@)", "@.find(@)", "@.endswith(@)"],
     *["(@|join(@))", "(@|default(@, @))", "(@|replace(@, @))", "(@|max)"],

@@ -12,8 +12,11 @@
 
 enum { MAX_JSON = 16 << 20 };
 
+/* The steps allowed grow with the chat, so a runaway template on a short one stops early. */
+enum { LEAST_STEPS = 5000000, STEPS_PER_BYTE = 100, MOST_STEPS = 100000000 };
+
 static const kl_run_limits limits = {
-    .steps = 200 * 1000 * 1000, .memory = 512 << 20, .text = 32 << 20, .depth = 400};
+    .steps = LEAST_STEPS, .memory = 512 << 20, .text = 32 << 20, .depth = 400};
 
 typedef struct rendering {
     const keel_chat_template *chat_template;
@@ -32,6 +35,7 @@ static kl_value read_field(kl_run *run, rendering *job, const char *field, const
     const size_t length = strnlen(json, MAX_JSON + 1);
     if (length > MAX_JSON)
         KL_RUN_FAIL(run, "%s is past the limit of %d MiB", field, MAX_JSON >> 20);
+    run->limits.steps = KL_MIN(run->limits.steps + length * STEPS_PER_BYTE, MOST_STEPS);
     json_error_t cause;
     const kl_value value = kl_value_parse_json(run, json, length, &cause);
     if (value.kind == KL_ABSENT) {

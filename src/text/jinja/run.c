@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BYTES_PER_STEP = 16 };
-
 typedef struct kl_run_block {
     struct kl_run_block *next;
     max_align_t data[];
@@ -78,26 +76,4 @@ void *kl_run_allocate(kl_run *run, size_t count, size_t size) {
 
 void *kl_run_keep(kl_run *run, const void *object, size_t size) {
     return memcpy(kl_run_allocate(run, 1, size), object, size);
-}
-
-void kl_run_spend(kl_run *run, size_t steps) {
-    if (steps > run->limits.steps - run->steps) {
-        KL_RUN_FAIL(run, "past the limit of %zu steps", run->limits.steps);
-    }
-    run->steps += steps;
-}
-
-void kl_run_spend_bytes(kl_run *run, size_t length) {
-    kl_run_spend(run, 1 + length / BYTES_PER_STEP);
-}
-
-void kl_run_enter(kl_run *run) {
-    kl_run_spend(run, 1);
-    if (++run->depth > run->limits.depth) {
-        KL_RUN_FAIL(run, "past the limit of %d levels of nesting", run->limits.depth);
-    }
-}
-
-void kl_run_leave(kl_run *run) {
-    run->depth--;
 }

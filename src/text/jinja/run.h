@@ -46,13 +46,29 @@ void *kl_run_allocate(kl_run *run, size_t count, size_t size) __attribute__((ret
 /* Copies `size` bytes into the run's memory. */
 void *kl_run_keep(kl_run *run, const void *object, size_t size) __attribute__((returns_nonnull));
 
-void kl_run_spend(kl_run *run, size_t steps);
+static inline void kl_run_spend(kl_run *run, size_t steps) {
+    if (steps > run->limits.steps - run->steps) {
+        KL_RUN_FAIL(run, "past the limit of %zu steps", run->limits.steps);
+    }
+    run->steps += steps;
+}
 
 /* Pays for copying or comparing `length` bytes in bulk. */
-void kl_run_spend_bytes(kl_run *run, size_t length);
+static inline void kl_run_spend_bytes(kl_run *run, size_t length) {
+    enum { BYTES_PER_STEP = 16 };
+    kl_run_spend(run, 1 + length / BYTES_PER_STEP);
+}
 
-/* Brackets each level of a recursion. Entering costs a step. */
-void kl_run_enter(kl_run *run);
-void kl_run_leave(kl_run *run);
+/* These bracket each level of a recursion. Entering costs a step. */
+static inline void kl_run_enter(kl_run *run) {
+    kl_run_spend(run, 1);
+    if (++run->depth > run->limits.depth) {
+        KL_RUN_FAIL(run, "past the limit of %d levels of nesting", run->limits.depth);
+    }
+}
+
+static inline void kl_run_leave(kl_run *run) {
+    run->depth--;
+}
 
 #endif

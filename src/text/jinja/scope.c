@@ -27,10 +27,7 @@ void kl_scope_capture(kl_scope *scope) {
 static kl_argument *find_variable(kl_run *run, const kl_scope *scope, kl_string name) {
     kl_run_spend_bytes(run, scope->count * name.length / 4);
     for (size_t i = 0; i < scope->count; i++) {
-        kl_argument *variable = &scope->variables[i];
-        if (variable->name.length == name.length && kl_string_equals(variable->name, name)) {
-            return variable;
-        }
+        if (kl_string_equals(scope->variables[i].name, name)) return &scope->variables[i];
     }
     return NULL;
 }

@@ -12,10 +12,6 @@
  * to see the change. This keeps a template's `ns.text = ns.text + more` linear. */
 enum { VACANT = 2 };
 
-kl_string kl_string_of(const char *text) {
-    return (kl_string){text, NULL, strlen(text)};
-}
-
 kl_string kl_string_slice(kl_string string, size_t start, size_t end) {
     assert(start <= end && end <= string.length);
     if (start == end) return kl_string_of("");
@@ -103,14 +99,6 @@ char *kl_string_terminated(kl_run *run, kl_string string) {
     if (string.length) memcpy(text, string.bytes, string.length);
     text[string.length] = '\0';
     return text;
-}
-
-bool kl_string_equals(kl_string a, kl_string b) {
-    return a.length == b.length && (!a.length || memcmp(a.bytes, b.bytes, a.length) == 0);
-}
-
-bool kl_string_is(kl_string string, const char *text) {
-    return kl_string_equals(string, kl_string_of(text));
 }
 
 bool kl_string_has_at(kl_string string, size_t offset, kl_string part) {

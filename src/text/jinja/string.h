@@ -2,6 +2,8 @@
 #ifndef KEEL_TEXT_JINJA_STRING_H
 #define KEEL_TEXT_JINJA_STRING_H
 
+#include <string.h>
+
 #include "base/sizes.h"
 #include "text/jinja/run.h"
 
@@ -18,7 +20,9 @@ typedef struct kl_string {
 #define KL_QUOTE(string) (int)KL_MIN((string).length, 200), ((string).length ? (string).bytes : "")
 
 /* A view of template text that outlives the run. */
-kl_string kl_string_of(const char *text);
+static inline kl_string kl_string_of(const char *text) {
+    return (kl_string){text, NULL, strlen(text)};
+}
 
 kl_string kl_string_slice(kl_string string, size_t start, size_t end);
 kl_origin kl_string_origin(kl_string string, size_t offset);
@@ -38,8 +42,14 @@ void kl_string_append_format(kl_run *run, kl_string *string, kl_origin origin, c
 /* A copy with a final NUL. */
 char *kl_string_terminated(kl_run *run, kl_string string);
 
-bool kl_string_equals(kl_string a, kl_string b);
-bool kl_string_is(kl_string string, const char *text);
+static inline bool kl_string_equals(kl_string a, kl_string b) {
+    return a.length == b.length && (!a.length || memcmp(a.bytes, b.bytes, a.length) == 0);
+}
+
+static inline bool kl_string_is(kl_string string, const char *text) {
+    return kl_string_equals(string, kl_string_of(text));
+}
+
 bool kl_string_has_at(kl_string string, size_t offset, kl_string part);
 
 /* The offset of the first match at or after `from`, or of the last match; SIZE_MAX for none. */
