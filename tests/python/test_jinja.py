@@ -38,7 +38,7 @@ def test_renders_as_transformers_does(workbench, source):
 
 @pytest.mark.parametrize("source", read_cases("fails.txt"))
 def test_fails_where_transformers_does_and_names_the_line(workbench, source):
-    with pytest.raises(Exception):  # noqa: B017 (a template can raise most of Python's errors)
+    with pytest.raises(Exception):  # noqa: B017, PT011 (it may be any of Python's errors)
         theirs(workbench, source)
     with pytest.raises(KeelError, match="line 3: "):
         ours(workbench, "\n\n" + source)
@@ -110,11 +110,15 @@ def test_white_space_around_random_tags(workbench):
 
 # Variables and not literals, since Jinja folds constants by slightly different rules.
 ATOMS = VARIABLES | {f"v{i}": v for i, v in enumerate([0, 1, 2, -3, 2.5, True, "", "l", "a b", []])}
+OPERATORS = "+ - * / // ~ == != < >= and or in"
+FILTERS = "length trim string tojson first last list upper int"
+LAZY_FILTERS = "reverse unique select items sort map('string')"
+TESTS = "defined string sequence iterable number"
 SHAPES = [
-    *(f"(@ {symbol} @)" for symbol in ["+", "-", "*", "/", "//", "~", "==", "!=", "<", ">=", "and", "or", "in"]),
-    *(f"(@|{name})" for name in ["length", "trim", "string", "tojson", "first", "last", "list", "upper", "int"]),
-    *(f"(@|{name}|list)" for name in ["reverse", "unique", "select", "items", "sort", "map('string')"]),
-    *(f"(@ is {name})" for name in ["defined", "string", "sequence", "iterable", "number"]),
+    *(f"(@ {symbol} @)" for symbol in OPERATORS.split()),
+    *(f"(@|{name})" for name in FILTERS.split()),
+    *(f"(@|{name}|list)" for name in LAZY_FILTERS.split()),
+    *(f"(@ is {name})" for name in TESTS.split()),
     *["(not @)", "(@ if @ else @)", "[@, @]", "(@, @)", "{'k': @}", "@[@]", "@[@:]", "@[:@:@]"],
     *["@.name", "@.split(@)", "@.strip(@)", "@.get(@)", "@.find(@)", "@.endswith(@)"],
     *["(@|join(@))", "(@|default(@, @))", "(@|replace(@, @))", "(@|max)"],

@@ -102,8 +102,12 @@ static void copy_meaningful_fields(kl_run *run, kl_dict *to, const kl_dict *from
         const bool no_calls =
             is_text(key, "tool_calls") && value.kind == KL_LIST && !value.list.count;
         if (value.kind == KL_NONE || no_calls) continue;
-        /* No other key can be there yet, and searching for each would take quadratic time. */
-        (is_text(key, "thinking") ? kl_dict_set : kl_dict_add)(run, to, key, value);
+        /* Only this key can be there already, and to look for each would take quadratic time. */
+        if (is_text(key, "thinking")) {
+            kl_dict_set(run, to, key, value);
+        } else {
+            kl_dict_add(run, to, key, value);
+        }
     }
 }
 

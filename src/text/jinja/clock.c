@@ -9,7 +9,7 @@
 static size_t append_directive(kl_run *run, kl_string *out, kl_string format,
                                const struct tm *moment, long microseconds) {
     const size_t length = format.length > 2 && format.bytes[1] == '-' ? 3 : 2;
-    const char letter = length <= format.length ? format.bytes[length - 1] : '\0';
+    const int letter = length <= format.length ? format.bytes[length - 1] : '\0';
     if (!letter || !strchr("aAbBcCdDeFfgGhHIjklmMnpPrRStTuUVwWxXyYzZ%", letter)) {
         kl_run_fail_as(run, KEEL_UNSUPPORTED, "the date format '%.*s' is not supported",
                        KL_QUOTE(format));

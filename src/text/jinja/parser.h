@@ -28,9 +28,10 @@ _Noreturn void kl_parser_reject(kl_parser *parser, const char *wanted);
 /* Steps to the next item of a list with commas that ends with `closer`; false at its end. */
 bool kl_parser_next_item(kl_parser *parser, bool is_first, const char *closer);
 
-kl_expression *kl_parser_node(kl_parser *parser, kl_expression_kind kind, kl_expression *subject);
+kl_expression *kl_parser_node(kl_parser *parser, kl_expression_kind kind, kl_expression *subject)
+    __attribute__((returns_nonnull));
 
-kl_expression *kl_parse_expression(kl_parser *parser);
+kl_expression *kl_parse_expression(kl_parser *parser) __attribute__((returns_nonnull));
 
 /* An expression, or several with commas between them. Where `if` has another meaning,
  * `with_conditional` is false. */

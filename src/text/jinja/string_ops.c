@@ -62,9 +62,9 @@ kl_list kl_string_split_from_right(kl_run *run, kl_string string, const kl_strin
     const kl_list backwards =
         kl_string_split(run, kl_string_reverse(run, string), separator ? &mirrored : NULL, limit);
     const kl_list parts = kl_list_allocate(run, backwards.count);
-    for (size_t i = 0; i < parts.count; i++) {
-        const kl_string part = backwards.items[parts.count - 1 - i].string;
-        parts.items[i] = kl_value_string(kl_string_reverse(run, part));
+    for (size_t i = 0; i < backwards.count; i++) {
+        const kl_string part = kl_string_reverse(run, backwards.items[i].string);
+        parts.items[backwards.count - 1 - i] = kl_value_string(part);
     }
     return parts;
 }
