@@ -54,7 +54,7 @@ static kl_expression *parse_collection(kl_parser *parser, kl_expression_kind kin
                                        const char *closer) {
     kl_expression *node = kl_parser_node(parser, kind, NULL);
     for (kl_expression **link = &node->operands;
-         kl_parser_next_item(parser, !node->operands, closer); link = &(*link)->next) {
+         kl_parser_next_item(parser, link == &node->operands, closer); link = &(*link)->next) {
         *link = kl_parse_expression(parser);
         if (kind != KL_EXPRESSION_DICT) continue;
         kl_parser_expect(parser, ":");
@@ -79,8 +79,8 @@ static kl_expression *parse_primary(kl_parser *parser) {
 /* Parses what follows the opening parenthesis into `call`. */
 static kl_expression *parse_arguments(kl_parser *parser, kl_expression *call) {
     bool after_keyword = false;
-    for (kl_expression **link = &call->operands; kl_parser_next_item(parser, !call->operands, ")");
-         link = &(*link)->next) {
+    for (kl_expression **link = &call->operands;
+         kl_parser_next_item(parser, link == &call->operands, ")"); link = &(*link)->next) {
         if (kl_parser_accept(parser, "*") || kl_parser_accept(parser, "**")) {
             kl_run_fail_as(parser->run, KEEL_UNSUPPORTED, "unpacking arguments is not supported");
         }
