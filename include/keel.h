@@ -96,6 +96,9 @@ KEEL_API keel_status keel_chat_template_open(const char *path, const keel_tokeni
                                              keel_chat_template **chat_template, keel_error *error);
 KEEL_API void keel_chat_template_close(keel_chat_template *chat_template);
 
+/* The Jinja text that renders a chat without tools. It lives as long as the template. */
+KEEL_API const char *keel_chat_template_source(const keel_chat_template *chat_template);
+
 typedef struct keel_chat {
     size_t size;
     const char *messages;           /* a JSON array of OpenAI chat messages */

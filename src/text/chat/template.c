@@ -133,6 +133,10 @@ keel_status kl_chat_template_compile(const char *source, size_t length,
                             kl_jinja_compile(source, length, &(*chat_template)->plain, error));
 }
 
+const char *keel_chat_template_source(const keel_chat_template *chat_template) {
+    return kl_jinja_source(chat_template->plain ? chat_template->plain : chat_template->tool_use);
+}
+
 void keel_chat_template_close(keel_chat_template *chat_template) {
     if (!chat_template) return;
     kl_jinja_destroy(chat_template->plain);

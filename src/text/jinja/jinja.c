@@ -1,6 +1,7 @@
 #include "text/jinja/jinja.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "text/jinja/interpreter.h"
 #include "text/jinja/parser.h"
@@ -14,6 +15,7 @@ static const kl_run_limits compile_limits = {
 struct kl_jinja {
     kl_run run; /* owns the tree */
     const kl_statement *statements;
+    const char *source;
 };
 
 typedef struct compilation {
@@ -25,6 +27,10 @@ typedef struct compilation {
 static void compile(kl_run *run, void *argument) {
     const compilation *job = argument;
     if (job->length > MAX_SOURCE) KL_RUN_FAIL(run, "past the limit of %d MiB", MAX_SOURCE >> 20);
+    char *source = kl_run_allocate(run, job->length + 1, 1);
+    memcpy(source, job->source, job->length);
+    source[job->length] = '\0';
+    job->jinja->source = source;
     job->jinja->statements = kl_jinja_parse(run, kl_jinja_lex(run, job->source, job->length));
 }
 
@@ -50,6 +56,10 @@ void kl_jinja_destroy(kl_jinja *jinja) {
     if (!jinja) return;
     kl_run_release(&jinja->run);
     free(jinja);
+}
+
+const char *kl_jinja_source(const kl_jinja *jinja) {
+    return jinja->source;
 }
 
 kl_string kl_jinja_render(kl_run *run, const kl_jinja *jinja, const kl_dict *variables) {

@@ -12,6 +12,9 @@ keel_status kl_jinja_compile(const char *source, size_t length, kl_jinja **jinja
                              keel_error *error);
 void kl_jinja_destroy(kl_jinja *jinja);
 
+/* What it was compiled from, with a final NUL. */
+const char *kl_jinja_source(const kl_jinja *jinja);
+
 /* The keys of `variables` are strings. The result lives while both the run and `jinja` do. */
 kl_string kl_jinja_render(kl_run *run, const kl_jinja *jinja, const kl_dict *variables);
 
