@@ -220,6 +220,7 @@ typedef struct keel_engine_stats {
     int32_t used_blocks;      /* pages that sequences hold */
     int32_t cached_blocks;    /* pages that only the prefix cache holds */
     uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions;
+    uint64_t failed_steps; /* those that the device has failed since one last succeeded */
 } keel_engine_stats;
 
 /* Set `stats->size` first. Does not wait for the running step. */

@@ -58,6 +58,7 @@ keel_engine_stats kl_step_loop_stats(const kl_step_loop *loop) {
         .cached_tokens = loop->cached_tokens,
         .generated_tokens = loop->generated_tokens,
         .preemptions = scheduler->preemptions,
+        .failed_steps = loop->failed_steps,
     };
 }
 
@@ -199,6 +200,7 @@ void kl_step_loop_run(kl_step_loop *loop) {
     announce_news(loop);
     if (status == KEEL_OK) status = backend->methods->wait(backend, &error);
     loop->steps++;
+    loop->failed_steps = status == KEEL_OK ? 0 : loop->failed_steps + 1;
     if (status == KEEL_OK) {
         deliver_step(loop);
     } else {

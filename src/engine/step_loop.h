@@ -10,7 +10,7 @@ typedef struct kl_step_loop {
     int32_t vocabulary;
     kl_scheduler scheduler;
     struct kl_request_list news; /* requests with events that have not been announced */
-    uint64_t steps, prompt_tokens, cached_tokens, generated_tokens;
+    uint64_t steps, failed_steps, prompt_tokens, cached_tokens, generated_tokens;
 
     kl_step step;         /* the one that was prepared last; it points to the arrays below */
     int32_t *tokens;      /* [max_num_batched_tokens] */
