@@ -33,6 +33,7 @@ check_build() {
     need libxxhash-dev pkg-config --exists libxxhash
     need libcurl4-openssl-dev pkg-config --exists libcurl
     need libssl-dev pkg-config --exists libcrypto
+    need libevent-dev pkg-config --exists libevent_core libevent_extra libevent_pthreads
     need libedit-dev pkg-config --exists libedit
     if command -v nvcc >/dev/null; then
         need g++ command -v g++ # nvcc preprocesses with it

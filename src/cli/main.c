@@ -15,6 +15,7 @@ typedef struct command {
 
 static const command commands[] = {
     {"run", command_run, "stream a reply, or chat"},
+    {"serve", command_serve, "serve OpenAI's API and a chat page"},
     {"batch", command_batch, "answer a file of OpenAI requests"},
     {"tokenize", command_tokenize, "turn text into token ids"},
     {"bench", command_bench, "measure prefill and decode speed"},

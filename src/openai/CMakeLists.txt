@@ -1,4 +1,4 @@
 add_library(keel_openai STATIC buffer.c call.c error.c fields.c json_input.c logprobs.c prompts.c
-  reply.c request.c response.c suggestion.c)
+  reply.c request.c response.c suggestion.c tokenizer_api.c)
 target_include_directories(keel_openai PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(keel_openai PUBLIC keel_static PkgConfig::jansson PkgConfig::text_libraries)

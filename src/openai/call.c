@@ -115,11 +115,18 @@ bool openai_call_submit(openai_call *call, void (*notify)(void *argument), void 
     return true;
 }
 
+void openai_call_observe(openai_call *call, openai_observer *observer, void *argument) {
+    call->observer = observer;
+    call->observer_argument = argument;
+}
+
 bool openai_call_pump(openai_call *call) {
     for (size_t i = 0; i < call->request.prompt_count; i++) {
         keel_request *running = call->prompts[i].running;
         for (const keel_event *event; running && !call->failed;) {
             if (!(event = keel_request_poll(running))) break;
+            size_t choice = i * (size_t)call->request.options.n + (size_t)event->choice;
+            if (call->observer) call->observer(call->observer_argument, choice, event);
             call->failed = !reply_record(call, i, event);
         }
     }

@@ -17,6 +17,20 @@ static const struct {
     [OPENAI_CONTEXT_EXCEEDED] = {"context_length_exceeded", 400},
     [OPENAI_OUT_OF_MEMORY] = {"out_of_memory", 503},
     [OPENAI_ENGINE_FAILURE] = {"engine_failure", 500},
+    [OPENAI_INVALID_HTTP] = {"invalid_http", 400},
+    [OPENAI_INVALID_API_KEY] = {"invalid_api_key", 401},
+    [OPENAI_FORBIDDEN] = {"forbidden", 403},
+    [OPENAI_ROUTE_NOT_FOUND] = {"unknown_url", 404},
+    [OPENAI_MODEL_NOT_FOUND] = {"model_not_found", 404},
+    [OPENAI_WRONG_METHOD] = {"method_not_allowed", 405},
+    [OPENAI_TIMEOUT] = {"request_timeout", 408},
+    [OPENAI_UNSUPPORTED_ENCODING] = {"unsupported_encoding", 415},
+    [OPENAI_QUEUE_FULL] = {"queue_full", 429},
+    [OPENAI_HEADERS_TOO_LARGE] = {"headers_too_large", 431},
+    [OPENAI_OVERLOADED] = {"overloaded", 503},
+    [OPENAI_SHUTTING_DOWN] = {"shutting_down", 503},
+    [OPENAI_ENGINE_STUCK] = {"engine_stuck", 503},
+    [OPENAI_DEVICE_FAILED] = {"device_failed", 503},
 };
 
 bool openai_fail(openai_error *error, openai_error_code code, const char *param, const char *format,
@@ -32,6 +46,11 @@ bool openai_fail(openai_error *error, openai_error_code code, const char *param,
 
 bool fail_for_memory(openai_error *error) {
     return openai_fail(error, OPENAI_OUT_OF_MEMORY, NULL, "out of memory");
+}
+
+bool fail_for_size(openai_error *error) {
+    return openai_fail(error, OPENAI_TOO_LARGE, NULL, "the request is larger than %d MiB",
+                       OPENAI_MAX_BODY_BYTES >> 20);
 }
 
 bool fail_from_library(openai_error *error, const keel_error *cause, const char *param) {

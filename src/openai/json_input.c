@@ -109,8 +109,7 @@ static json_t *load_object(const buffer *text, openai_error *error) {
 
 json_t *openai_parse_json(const char *text, size_t length, openai_error *error) {
     if (length > OPENAI_MAX_BODY_BYTES) {
-        openai_fail(error, OPENAI_TOO_LARGE, NULL, "the request is larger than %d MiB",
-                    OPENAI_MAX_BODY_BYTES >> 20);
+        fail_for_size(error);
         return NULL;
     }
     scanner scan = {.at = text, .end = text + length, .copied = text};

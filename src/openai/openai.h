@@ -32,7 +32,23 @@ typedef enum openai_error_code {
     OPENAI_UNSUPPORTED_PARAMETER,
     OPENAI_CONTEXT_EXCEEDED,
     OPENAI_OUT_OF_MEMORY,
-    OPENAI_ENGINE_FAILURE
+    OPENAI_ENGINE_FAILURE,
+
+    /* Only a server has these. */
+    OPENAI_INVALID_HTTP,
+    OPENAI_INVALID_API_KEY,
+    OPENAI_FORBIDDEN,
+    OPENAI_ROUTE_NOT_FOUND,
+    OPENAI_MODEL_NOT_FOUND,
+    OPENAI_WRONG_METHOD,
+    OPENAI_TIMEOUT,
+    OPENAI_UNSUPPORTED_ENCODING,
+    OPENAI_QUEUE_FULL,
+    OPENAI_HEADERS_TOO_LARGE,
+    OPENAI_OVERLOADED,
+    OPENAI_SHUTTING_DOWN,
+    OPENAI_ENGINE_STUCK,
+    OPENAI_DEVICE_FAILED
 } openai_error_code;
 
 typedef struct openai_error {
@@ -44,6 +60,10 @@ typedef struct openai_error {
 /* Fills in `error` and returns false. `param` may be NULL. */
 bool openai_fail(openai_error *error, openai_error_code code, const char *param, const char *format,
                  ...) __attribute__((format(printf, 4, 5)));
+
+/* The same for a lack of memory, and for a body beyond OPENAI_MAX_BODY_BYTES. */
+bool fail_for_memory(openai_error *error);
+bool fail_for_size(openai_error *error);
 
 int openai_error_http_status(const openai_error *error);
 
@@ -115,6 +135,10 @@ size_t openai_call_choice_count(const openai_call *call);
 bool openai_call_submit(openai_call *call, void (*notify)(void *argument), void *argument,
                         openai_error *error);
 
+/* Has openai_call_pump show `observer` each event, with the index of its choice in the reply. */
+typedef void openai_observer(void *argument, size_t choice, const keel_event *event);
+void openai_call_observe(openai_call *call, openai_observer *observer, void *argument);
+
 /* Takes in the events that are ready, and returns whether the call has ended. */
 bool openai_call_pump(openai_call *call);
 
@@ -130,6 +154,9 @@ openai_usage openai_call_usage(const openai_call *call);
 /* The reply's id, such as "cmpl-" and 32 digits. */
 const char *openai_call_id(const openai_call *call);
 
+/* A quick and generous estimate of what the response, or all chunks that are due, would take. */
+size_t openai_call_unwritten_bytes(const openai_call *call);
+
 /* Writes the whole response of a call that has ended without an error. */
 void openai_call_response(const openai_call *call, buffer *out);
 
@@ -137,5 +164,12 @@ void openai_call_response(const openai_call *call, buffer *out);
  * none is due. A call that fails ends with its error's body. The stream is over when the call has
  * ended and this returns false; framing and [DONE] are the caller's. */
 bool openai_call_next_chunk(openai_call *call, buffer *out);
+
+/* ---- The tokenizer, as vLLM offers it. Each writes a whole response, or fails. ---- */
+
+bool openai_tokenize(const openai_service *service, json_t *body, buffer *out, openai_error *error);
+bool openai_detokenize(const openai_service *service, const json_t *body, buffer *out,
+                       openai_error *error);
+bool openai_tokenizer_info(const openai_service *service, buffer *out, openai_error *error);
 
 #endif

@@ -45,6 +45,8 @@ struct openai_call {
     size_t choice_count, unfinished;
     bool failed;
     openai_error error;
+    openai_observer *observer; /* may be NULL */
+    void *observer_argument;
 
     size_t next_to_stream; /* choices take turns */
     bool stream_begun, stream_ended;

@@ -50,8 +50,7 @@ static inline size_t id_count(const buffer *ids) {
     return ids->length / sizeof(int32_t);
 }
 
-/* Both fill in `error` and return false. `param` counts only if the request is at fault. */
-bool fail_for_memory(openai_error *error);
+/* Fills in `error` and returns false. `param` counts only if the request is at fault. */
 bool fail_from_library(openai_error *error, const keel_error *cause, const char *param);
 
 #endif

@@ -165,3 +165,23 @@ bool openai_call_next_chunk(openai_call *call, buffer *out) {
     buffer_text(out, "}");
     return true;
 }
+
+/* ---- Sizes ---- */
+
+size_t openai_call_unwritten_bytes(const openai_call *call) {
+    enum { CHUNK_BYTES = 400, LOGPROB_BYTES = 80, ID_BYTES = 7 };
+    const request *parsed = &call->request;
+    size_t bytes = 0, scores = 0, ids = 0;
+    for (size_t i = 0; i < call->choice_count; i++) {
+        const reply_choice *choice = &call->choices[i];
+        if (!has_news(choice)) continue;
+        bytes += CHUNK_BYTES + choice->text.length;
+        scores += choice->scores.length + (choice->opened ? 0 : choice->prompt->scores.length);
+        ids += id_count(&choice->ids);
+        if (parsed->return_token_ids && !choice->opened) {
+            ids += id_count(&choice->prompt->source->ids);
+        }
+    }
+    size_t logprobs = scores / sizeof(scored_token) * ((size_t)parsed->options.top_logprobs + 1);
+    return bytes + logprobs * LOGPROB_BYTES + ids * ID_BYTES;
+}
