@@ -1,4 +1,5 @@
 /* Checks a caller's options and picks the device. */
+#include "backends/gpu/gpu_backend.h"
 #include "backends/settings.h"
 #include "base/options.h"
 #include "base/sizes.h"
@@ -55,6 +56,34 @@ static keel_status parse_numerics(kl_backend_settings *settings, keel_error *err
                          "--numerics must be auto, portable or hopper, not '%s'", name);
 }
 
+/* "auto" takes a GPU if there is one, unless an instruction set shows that the CPU is meant. A GPU
+ * that is there but does not work is passed over with a notice. */
+static keel_status create_on_device(const kl_plan *plan, const kl_backend_settings *settings,
+                                    kl_backend **backend, keel_error *error) {
+    const char *device = settings->options.device;
+    const bool automatic = is(device, "auto");
+    if (is(device, "cpu") || (automatic && !is(settings->options.cpu_isa, "auto"))) {
+        return kl_cpu_backend_create(plan, settings, backend, error);
+    }
+    if (is(device, "rocm")) {
+        return KL_FAIL_FIELD(error, KEEL_UNSUPPORTED, "device", "this Keel cannot run on AMD GPUs");
+    }
+    if (!automatic && !is(device, "cuda")) {
+        return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "device",
+                             "--device must be auto, cpu, cuda or rocm, not '%s'", device);
+    }
+    kl_gpu *gpu;
+    keel_error cause;
+    const keel_status status = kl_cuda_open(&gpu, &cause);
+    if (status == KEEL_OK) return kl_gpu_backend_create(gpu, plan, settings, backend, error);
+    if (!automatic)
+        return KL_FAIL_FIELD(error, status, "device", "--device cuda: %s", cause.message);
+    KL_TRY(kl_cpu_backend_create(plan, settings, backend, error));
+    if (status != KEEL_UNSUPPORTED)
+        kl_add_notice(*backend, "The GPU is not used: %s.", cause.message);
+    return KEEL_OK;
+}
+
 keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
                               const keel_options *options, kl_backend **backend,
                               keel_error *error) {
@@ -68,5 +97,5 @@ keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
     if (!own->block_size) own->block_size = DEFAULT_BLOCK_SIZE;
     KL_TRY(check_ranges(own, settings.context_length, error));
     KL_TRY(parse_numerics(&settings, error));
-    return kl_cpu_backend_create(plan, &settings, backend, error);
+    return create_on_device(plan, &settings, backend, error);
 }

@@ -14,9 +14,10 @@ void kl_set_error(keel_error *error, keel_status status, const char *field, cons
 void kl_prefix_error(keel_error *error, const char *format, ...) KL_PRINTF(2);
 
 /* These are macros so that the static analyzer sees which status they give. */
-#define KL_FAIL(error, status, ...) (kl_set_error(error, status, "", __VA_ARGS__), (status))
+#define KL_FAIL(error, status, ...)                                                                \
+    (kl_set_error(error, status, "", __VA_ARGS__), (keel_status)(status))
 #define KL_FAIL_FIELD(error, status, field, ...)                                                   \
-    (kl_set_error(error, status, field, __VA_ARGS__), (status))
+    (kl_set_error(error, status, field, __VA_ARGS__), (keel_status)(status))
 #define KL_FAIL_MEMORY(error) KL_FAIL(error, KEEL_OUT_OF_MEMORY, "out of memory")
 
 #define KL_TRY(call)                                                                               \

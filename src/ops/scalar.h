@@ -111,9 +111,14 @@ KL_INLINE float kl_exp2_coarse(float x) {
 
 /* ---- Parts of ops ---- */
 
+/* 1 + e^-gate, between 1 and about 2^125. */
+KL_INLINE float kl_sigmoid_denominator(float gate) {
+    return 1.0F + kl_exp2(kl_at_most(kl_at_least(gate * -KL_LOG2_E, -125.0F), 125.0F));
+}
+
+/* Unlike a quotient, a reciprocal in that range has no special cases for a GPU to branch on. */
 KL_INLINE float kl_swiglu(float gate, float up) {
-    const float x = kl_at_most(kl_at_least(gate * -KL_LOG2_E, -125.0F), 125.0F);
-    return gate / (1.0F + kl_exp2(x)) * up;
+    return gate * (1.0F / kl_sigmoid_denominator(gate)) * up;
 }
 
 KL_INLINE float kl_inverse_rms(float sum_of_squares, int32_t count, float epsilon) {

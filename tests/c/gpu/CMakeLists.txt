@@ -1,0 +1,10 @@
+# Each of these programs takes the profile, and is skipped without a GPU that runs it.
+foreach(name test_gpu_kernels test_gpu_replay test_gpu_sampling)
+  add_executable(${name} ${name}.c gpu_fixture.c)
+  target_link_libraries(${name} PRIVATE test_support)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  foreach(profile portable hopper)
+    add_test(NAME ${name}_${profile} COMMAND ${name} ${profile})
+    set_tests_properties(${name}_${profile} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu)
+  endforeach()
+endforeach()

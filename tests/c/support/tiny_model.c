@@ -15,6 +15,7 @@ typedef struct writer {
     json_t *header;
     kl_buffer data;
     char scope[32];
+    kl_dtype dtype; /* of the tensor being written */
 } writer;
 
 tiny_model tiny_model_default(void) {
@@ -32,11 +33,11 @@ tiny_model tiny_model_default(void) {
 }
 
 static void append_value(writer *out, float value) {
-    if (out->model->dtype == KL_F32) {
+    if (out->dtype == KL_F32) {
         kl_buffer_append(&out->data, &value, sizeof value);
         return;
     }
-    const bool is_bf16 = out->model->dtype == KL_BF16;
+    const bool is_bf16 = out->dtype == KL_BF16;
     const uint16_t half = is_bf16 ? kl_to_bf16(value) : kl_to_f16_saturating(value);
     kl_buffer_append(&out->data, &half, sizeof half);
 }
@@ -47,9 +48,10 @@ static void add_entry(writer *out, const char *module, const char *part, json_t 
     char name[128];
     snprintf(name, sizeof name, "%s%s.%s", out->scope, module, part);
     json_t *entry =
-        json_pack("{s:s, s:o, s:[II]}", "dtype", kl_dtype_name(out->model->dtype), "shape", shape,
+        json_pack("{s:s, s:o, s:[II]}", "dtype", kl_dtype_name(out->dtype), "shape", shape,
                   "data_offsets", (json_int_t)begin, (json_int_t)out->data.length);
     assert_int_equal(json_object_set_new(out->header, name, entry), 0);
+    if (out->model->dtype == TINY_MIXED_TYPES) out->dtype = (out->dtype + 1) % KL_DTYPE_COUNT;
 }
 
 static void add_vector(writer *out, const char *module, const char *part, int32_t length,
@@ -118,7 +120,10 @@ void tiny_model_write_weights(const char *path, const json_t *header, const void
 }
 
 static void write_weights(const tiny_model *model, const char *folder) {
-    writer out = {.model = model, .random = model->seed, .header = json_object()};
+    writer out = {.model = model,
+                  .random = model->seed,
+                  .header = json_object(),
+                  .dtype = model->dtype % KL_DTYPE_COUNT};
     add_matrix(&out, "model.embed_tokens", model->vocabulary, model->hidden, model->nan_token);
     for (int32_t layer = 0; layer < model->layers; layer++) {
         snprintf(out.scope, sizeof out.scope, "model.layers.%d.", layer);

@@ -6,6 +6,9 @@
 #include "base/file.h"
 #include "base/tensor.h"
 
+/* As a dtype: no two neighbouring tensors have the same one. */
+#define TINY_MIXED_TYPES KL_DTYPE_COUNT
+
 typedef struct tiny_model {
     const char *family; /* "qwen3" (head norms), "qwen2" (biases), "llama" or "mistral" */
     kl_dtype dtype;

@@ -56,7 +56,7 @@ static void swiglu(float *out, const float *gates, const float *ups, int32_t cou
     for (int32_t i = 0; i < count; i += LANES) {
         const vec gate = v_load_up_to(gates + i, count - i), up = v_load_up_to(ups + i, count - i);
         const vec x = v_at_most(v_at_least(gate * -KL_LOG2_E, -125.0F), 125.0F);
-        v_store_up_to(out + i, gate / (1.0F + v_exp2(x)) * up, count - i);
+        v_store_up_to(out + i, gate * (1.0F / (1.0F + v_exp2(x))) * up, count - i);
     }
 }
 

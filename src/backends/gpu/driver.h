@@ -1,0 +1,79 @@
+/* A GPU as the host side sees it: memory, kernels, and one queue of work that runs in order.
+ *
+ * No call returns a status. The first failure is kept in `failure`, and from then on calls that
+ * would do work do nothing and calls that would make something give NULL. */
+#ifndef KEEL_GPU_DRIVER_H
+#define KEEL_GPU_DRIVER_H
+
+#include "keel.h"
+
+typedef struct kl_gpu kl_gpu;
+typedef struct kl_gpu_kernel kl_gpu_kernel;
+typedef struct kl_gpu_graph kl_gpu_graph;
+typedef struct kl_gpu_event kl_gpu_event;
+
+typedef struct kl_gpu_launch {
+    kl_gpu_kernel *kernel;
+    int32_t grid_x, grid_y, threads, shared_bytes;
+    bool waits_for_previous; /* the kernel calls kl_wait_for_previous_kernel, so it may start early
+                              */
+} kl_gpu_launch;
+
+typedef struct kl_gpu_driver {
+    /* A thread makes every other call, but for `close`, between these two. */
+    void (*enter)(kl_gpu *gpu);
+    void (*leave)(kl_gpu *gpu);
+    void (*close)(kl_gpu *gpu);
+
+    size_t (*free_bytes)(kl_gpu *gpu);
+    void *(*allocate)(kl_gpu *gpu, size_t bytes);
+    void (*release)(kl_gpu *gpu, void *memory);
+    /* Host memory that copies reach without blocking. */
+    void *(*allocate_pinned)(kl_gpu *gpu, size_t bytes);
+    void (*release_pinned)(kl_gpu *gpu, void *memory);
+
+    /* Queued. Pinned memory belongs to the copy until an event after it has been waited for; an
+     * upload from ordinary memory has read it on return. */
+    void (*upload)(kl_gpu *gpu, void *to, const void *from, size_t bytes);
+    void (*download)(kl_gpu *gpu, void *to, const void *from, size_t bytes);
+    void (*fill)(kl_gpu *gpu, void *memory, uint8_t byte, size_t bytes);
+
+    /* `module` is the kernel's source file, such as "portable/matmul". */
+    kl_gpu_kernel *(*find_kernel)(kl_gpu *gpu, const char *module, const char *name);
+    /* Queued. Copies the kernel's one argument. */
+    void (*launch)(kl_gpu *gpu, const kl_gpu_launch *launch, const void *arguments);
+
+    /* Launches between these two are recorded instead of queued. */
+    void (*begin_graph)(kl_gpu *gpu);
+    kl_gpu_graph *(*end_graph)(kl_gpu *gpu);
+    void (*replay)(kl_gpu *gpu, kl_gpu_graph *graph);
+    void (*destroy_graph)(kl_gpu *gpu, kl_gpu_graph *graph);
+
+    kl_gpu_event *(*create_event)(kl_gpu *gpu);
+    void (*record)(kl_gpu *gpu, kl_gpu_event *event);
+    void (*wait_for_event)(kl_gpu *gpu, kl_gpu_event *event);
+    void (*destroy_event)(kl_gpu *gpu, kl_gpu_event *event);
+    void (*wait_for_all)(kl_gpu *gpu);
+} kl_gpu_driver;
+
+/* The first member of each driver's own struct. */
+struct kl_gpu {
+    const kl_gpu_driver *driver;
+    const char *kind; /* as --device spells it */
+    char name[128];
+    int32_t multiprocessors;
+    size_t total_bytes;
+    bool has_hopper_kernels;
+    keel_error failure;
+};
+
+static inline keel_status kl_gpu_status(const kl_gpu *gpu, keel_error *error) {
+    if (gpu->failure.status != KEEL_OK && error) *error = gpu->failure;
+    return gpu->failure.status;
+}
+
+/* Opens the first visible NVIDIA GPU. KEEL_UNSUPPORTED says that this build or machine has none;
+ * any other failure, that there is one which cannot be used. */
+keel_status kl_cuda_open(kl_gpu **gpu, keel_error *error);
+
+#endif

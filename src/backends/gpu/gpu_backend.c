@@ -1,0 +1,227 @@
+/* The backend for any GPU: it settles the profile and shares out the device's memory. */
+#include "backends/gpu/gpu_backend.h"
+
+#include <stdlib.h>
+
+#include "backends/gpu/queue.h"
+#include "backends/gpu/tensor_core_check.h"
+
+enum {
+    START_UP_CHECK_TILES = 64,
+    LEAST_PARTIALS = 4096, /* splits: half a million tokens of context in one step */
+    LEAST_EDITS = 1 << 18,
+    SPANS_PER_MULTIPROCESSOR = 2,
+    DRIVER_RESERVE = 512 << 20 /* bytes left free for graphs and the driver's own needs */
+};
+
+static const float DEFAULT_UTILIZATION = 0.9F;
+static const double GIGABYTE = 1e9;
+
+typedef struct gpu_backend {
+    kl_backend backend;
+    kl_gpu *gpu;
+    const kl_plan *plan;
+    kl_gpu_memory memory;
+    kl_gpu_program program;
+    kl_gpu_launcher launcher;
+    kl_gpu_queue queue;
+    size_t page_values; /* of one layer */
+} gpu_backend;
+
+static keel_status leave(kl_gpu *gpu, keel_error *error) {
+    gpu->driver->leave(gpu);
+    return kl_gpu_status(gpu, error);
+}
+
+static keel_status submit(kl_backend *backend, const kl_step *step, keel_error *error) {
+    gpu_backend *self = (gpu_backend *)backend;
+    self->gpu->driver->enter(self->gpu);
+    kl_gpu_queue_submit(&self->queue, step);
+    return leave(self->gpu, error);
+}
+
+static keel_status wait(kl_backend *backend, keel_error *error) {
+    gpu_backend *self = (gpu_backend *)backend;
+    self->gpu->driver->enter(self->gpu);
+    kl_gpu_queue_wait(&self->queue);
+    return leave(self->gpu, error);
+}
+
+static keel_status fill_page(kl_backend *backend, int32_t page, uint8_t byte, keel_error *error) {
+    gpu_backend *self = (gpu_backend *)backend;
+    kl_gpu *gpu = self->gpu;
+    gpu->driver->enter(gpu);
+    for (size_t layer = 0; layer < (size_t)self->plan->attention.layers; layer++) {
+        uint16_t *values = self->launcher.cache + layer * self->launcher.layer_values +
+                           (size_t)page * self->page_values;
+        gpu->driver->fill(gpu, values, byte, self->page_values * sizeof *values);
+    }
+    return leave(gpu, error);
+}
+
+static void destroy(kl_backend *backend) {
+    gpu_backend *self = (gpu_backend *)backend;
+    kl_gpu *gpu = self->gpu;
+    gpu->driver->enter(gpu);
+    gpu->driver->wait_for_all(gpu);
+    kl_gpu_queue_free(&self->queue);
+    kl_gpu_program_free(&self->program);
+    kl_gpu_memory_free(&self->memory);
+    gpu->driver->leave(gpu);
+    gpu->driver->close(gpu);
+    free(self);
+}
+
+static const kl_backend_methods METHODS = {submit, wait, fill_page, destroy};
+
+static keel_status choose_numerics(gpu_backend *self, const kl_backend_settings *settings,
+                                   kl_numerics *numerics, keel_error *error) {
+    *numerics = KL_PORTABLE;
+    if (settings->numerics_chosen && settings->numerics == KL_PORTABLE) return KEEL_OK;
+    keel_error cause;
+    const keel_status status =
+        self->gpu->has_hopper_kernels
+            ? kl_check_tensor_cores(self->gpu, START_UP_CHECK_TILES, &cause)
+            : KL_FAIL_FIELD(&cause, KEEL_UNSUPPORTED, "numerics", "it is not a Hopper GPU");
+    if (status == KEEL_OK) {
+        *numerics = KL_HOPPER;
+        return KEEL_OK;
+    }
+    if (status == KEEL_UNSUPPORTED && !settings->numerics_chosen) {
+        kl_add_notice(&self->backend, "The %s runs `portable` and not `hopper`: %s.",
+                      self->gpu->name, cause.message);
+        return KEEL_OK;
+    }
+    return KL_FAIL_FIELD(error, status, "numerics", "the %s cannot run `hopper`: %s",
+                         self->gpu->name, cause.message);
+}
+
+static kl_gpu_packing packing_for(const gpu_backend *self, kl_numerics numerics) {
+    const kl_attention_shape *shape = &self->plan->attention;
+    const keel_runtime_info *info = &self->backend.info;
+    const int32_t busy_blocks = SPANS_PER_MULTIPROCESSOR * self->gpu->multiprocessors;
+    return (kl_gpu_packing){
+        .hopper = numerics == KL_HOPPER,
+        .page_size = info->block_size,
+        .group = shape->heads / shape->kv_heads,
+        .busy_spans = KL_MAX(busy_blocks / kl_gpu_head_blocks(shape->heads, shape->kv_heads), 1),
+        .partial_capacity = KL_MAX(KL_CEIL_DIV(info->max_model_len, KL_SPLIT_KEYS), LEAST_PARTIALS),
+        .readout_capacity = KL_MIN(info->max_num_batched_tokens, KL_GPU_MAX_READOUTS),
+        .edit_capacity = KL_MAX(kl_plan_vocabulary(self->plan), LEAST_EDITS),
+    };
+}
+
+static void allocate_attention_scratch(gpu_backend *self, const kl_gpu_packing *packing) {
+    const kl_attention_shape *shape = &self->plan->attention;
+    const keel_runtime_info *info = &self->backend.info;
+    const size_t heads = (size_t)shape->heads, head = (size_t)kl_gpu_padded_head(shape->head_size);
+    const size_t spans = (size_t)info->max_num_seqs + (size_t)packing->busy_spans;
+    kl_gpu_launcher *launcher = &self->launcher;
+    launcher->narrow_queries = kl_gpu_allocate(&self->memory, (size_t)info->max_num_batched_tokens *
+                                                                  heads * head * sizeof(uint16_t));
+    launcher->partials = kl_gpu_allocate(&self->memory, (size_t)packing->partial_capacity * heads *
+                                                            (head + 4) * sizeof(float));
+    launcher->arrivals = kl_gpu_allocate_zeroed(&self->memory, spans * heads * sizeof(uint32_t));
+}
+
+static keel_status load_model(gpu_backend *self, kl_numerics numerics, keel_error *error) {
+    const keel_runtime_info *info = &self->backend.info;
+    const kl_gpu_packing packing = packing_for(self, numerics);
+    const kl_gpu_capacity capacity = {info->max_num_batched_tokens, packing.readout_capacity};
+    kl_gpu_memory_init(&self->memory, self->gpu);
+    KL_TRY(kl_gpu_program_create(&self->program, self->plan, numerics, capacity, &self->memory,
+                                 error));
+    kl_gpu_launcher_init(&self->launcher, self->gpu, &self->program,
+                         self->plan->attention.head_size);
+    self->launcher.page_size = info->block_size;
+    self->launcher.vocabulary = kl_plan_vocabulary(self->plan);
+    self->launcher.samples =
+        kl_gpu_allocate_zeroed(&self->memory, KL_GPU_MAX_READOUTS * sizeof(kl_sample));
+    if (packing.hopper) allocate_attention_scratch(self, &packing);
+    kl_gpu_queue_init(&self->queue, &self->launcher, &packing,
+                      kl_gpu_input_capacity(&packing, info), &self->memory);
+    return kl_gpu_status(self->gpu, error);
+}
+
+/* As in vLLM, the utilization is the share of the whole GPU that the weights and the pool take. */
+static keel_status allocate_pool(gpu_backend *self, const kl_backend_settings *settings,
+                                 keel_error *error) {
+    kl_gpu *gpu = self->gpu;
+    const keel_options *options = &settings->options;
+    const kl_attention_shape *shape = &self->plan->attention;
+    const keel_runtime_info *info = &self->backend.info;
+    self->page_values = (size_t)info->block_size * (size_t)shape->kv_heads * 2 *
+                        (size_t)kl_gpu_padded_head(shape->head_size);
+    const size_t page_bytes = self->page_values * (size_t)shape->layers * sizeof(uint16_t);
+
+    const double utilization =
+        options->gpu_memory_utilization > 0 ? options->gpu_memory_utilization : DEFAULT_UTILIZATION;
+    const size_t free_bytes = gpu->driver->free_bytes(gpu),
+                 budget = (size_t)(utilization * (double)gpu->total_bytes);
+    size_t available = free_bytes - KL_MIN(free_bytes, DRIVER_RESERVE);
+    if (!options->num_blocks)
+        available = KL_MIN(available, budget - KL_MIN(budget, self->memory.bytes));
+    const size_t most_pages =
+        (size_t)info->max_num_seqs * (size_t)KL_CEIL_DIV(info->max_model_len, info->block_size);
+    const size_t preferred = KL_MIN(most_pages, available / page_bytes) * page_bytes;
+    KL_TRY(kl_gpu_status(gpu, error));
+    KL_TRY(kl_settle_pool(&self->backend, settings, page_bytes, preferred, available, error));
+    self->launcher.layer_values = (size_t)info->num_blocks * self->page_values;
+    self->launcher.cache = kl_gpu_allocate(&self->memory, (size_t)info->num_blocks * page_bytes);
+    return kl_gpu_status(gpu, error);
+}
+
+static keel_status start(gpu_backend *self, const kl_backend_settings *settings,
+                         keel_error *error) {
+    kl_gpu *gpu = self->gpu;
+    const keel_runtime_info *info = &self->backend.info;
+    if (settings->options.block_size % KL_GPU_TILE_KEYS) {
+        return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "block_size",
+                             "on a GPU --block-size must be a multiple of %d, not %d",
+                             KL_GPU_TILE_KEYS, settings->options.block_size);
+    }
+    kl_numerics numerics;
+    KL_TRY(choose_numerics(self, settings, &numerics, error));
+    const kl_device_defaults defaults = {
+        .max_num_seqs = 256, .max_num_batched_tokens = numerics == KL_HOPPER ? 8192 : 2048};
+    kl_settle_limits(&self->backend, settings, numerics, defaults);
+    const size_t free_bytes = gpu->driver->free_bytes(gpu);
+    const keel_status status = load_model(self, numerics, error);
+    if (status == KEEL_OUT_OF_MEMORY) {
+        kl_prefix_error(error,
+                        "the weights and buffers do not fit the %.1f GB that are free on the %s; "
+                        "lower --max-num-batched-tokens, use a smaller model, or pass --device cpu",
+                        (double)free_bytes / GIGABYTE, gpu->name);
+    }
+    KL_TRY(status);
+    KL_TRY(allocate_pool(self, settings, error));
+    if (!settings->options.enforce_eager) {
+        kl_gpu_queue_record_graphs(
+            &self->queue, KL_MIN(info->max_num_seqs, self->queue.packing.readout_capacity));
+    }
+    gpu->driver->wait_for_all(gpu);
+    return kl_gpu_status(gpu, error);
+}
+
+keel_status kl_gpu_backend_create(kl_gpu *gpu, const kl_plan *plan,
+                                  const kl_backend_settings *settings, kl_backend **backend,
+                                  keel_error *error) {
+    gpu_backend *self = calloc(1, sizeof *self);
+    if (!self) {
+        gpu->driver->close(gpu);
+        return KL_FAIL_MEMORY(error);
+    }
+    self->backend = (kl_backend){
+        .methods = &METHODS, .info = {.device = gpu->kind, .device_name = gpu->name, .threads = 1}};
+    self->gpu = gpu;
+    self->plan = plan;
+    gpu->driver->enter(gpu);
+    const keel_status status = start(self, settings, error);
+    gpu->driver->leave(gpu);
+    if (status == KEEL_OK) {
+        *backend = &self->backend;
+    } else {
+        destroy(&self->backend);
+    }
+    return status;
+}

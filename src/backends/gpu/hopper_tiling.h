@@ -1,0 +1,38 @@
+/* Chooses the kernel and the tiles of a `hopper` matmul, by rule from its sizes. No choice made
+ * here can change a bit of a result. */
+#ifndef KEEL_GPU_HOPPER_TILING_H
+#define KEEL_GPU_HOPPER_TILING_H
+
+#include "backends/gpu/kernels/arguments.h"
+
+typedef struct kl_matmul_variant {
+    const char *name;
+    bool wide;
+    kl_dtype dtype;
+    int32_t chunk;
+    int32_t groups; /* of 8 rows, for one warp */
+} kl_matmul_variant;
+
+enum { KL_MAX_MATMUL_VARIANTS = 64 };
+
+/* Every variant, ended by one without a name. */
+extern const kl_matmul_variant kl_matmul_variants[];
+
+typedef struct kl_matmul_sizes {
+    kl_dtype dtype;
+    int32_t outputs, inputs, rows;
+} kl_matmul_sizes;
+
+typedef struct kl_matmul_choice {
+    const kl_matmul_variant *variant;
+    kl_matmul_tiling tiling;
+    int32_t blocks, threads, shared_bytes;
+} kl_matmul_choice;
+
+kl_matmul_choice kl_choose_matmul(kl_matmul_sizes sizes, int32_t multiprocessors);
+
+/* What to ask into L2 for a coming matmul: the part that follows what its rings will hold. */
+kl_matmul_prefetch kl_choose_prefetch(const void *weights, kl_matmul_sizes sizes,
+                                      const kl_matmul_choice *choice);
+
+#endif

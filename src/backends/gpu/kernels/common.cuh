@@ -1,0 +1,109 @@
+/* Indexing and warp-wide sums that kernels of both profiles share. */
+#pragma once
+
+#include "backends/gpu/kernels/arguments.h"
+#include "base/sizes.h"
+
+#define KL_LANE (KL_THREAD % 32)
+#define KL_WARP (KL_THREAD / 32)
+
+/* These move in one 16-byte access. */
+typedef struct __attribute__((aligned(16))) kl_four_floats {
+    float at[4];
+} kl_four_floats;
+
+typedef struct __attribute__((aligned(16))) kl_four_words {
+    uint32_t at[4];
+} kl_four_words;
+
+KL_INLINE float kl_swap_floats(float value, int mask) {
+    return kl_from_bits(kl_swap_lanes(kl_bits(value), mask));
+}
+
+KL_INLINE float *kl_element(kl_gpu_buffer buffer, uint32_t row, uint32_t column) {
+    if (!buffer.blocked) return buffer.data + (size_t)row * buffer.stride + column;
+    return buffer.data + (size_t)(row / 8 * 8) * buffer.stride +
+           (column / 16 * 128 + column % 8 * 16 + row % 8 / 2 * 4 + column / 8 % 2 * 2 + row % 2);
+}
+
+KL_INLINE size_t kl_weight_index(int row, int column, int columns) {
+    return (size_t)(row / 16) * 16 * columns + column / 8 * 128 + row % 16 * 8 + column % 8;
+}
+
+/* Widens the eight weights from `index` on, which is a multiple of 8. */
+KL_INLINE void kl_load_weights(float *out, const void *weights, size_t index, int dtype) {
+    if (dtype == KL_F32) {
+        const kl_four_floats *source = (const kl_four_floats *)weights + index / 4;
+        const kl_four_floats low = source[0], high = source[1];
+        FOR_UNROLLED (int i = 0; i < 4; i++) out[i] = low.at[i], out[4 + i] = high.at[i];
+        return;
+    }
+    const kl_four_words pairs = ((const kl_four_words *)weights)[index / 8];
+    FOR_UNROLLED (int i = 0; i < 8; i++) {
+        const uint16_t half = (uint16_t)(pairs.at[i / 2] >> i % 2 * 16);
+        out[i] = dtype == KL_BF16 ? kl_from_bf16(half) : kl_native_from_f16(half);
+    }
+}
+
+KL_INLINE size_t kl_staged_index(uint32_t row, uint32_t column, uint32_t rows) {
+    const uint32_t group_rows = KL_MIN(rows, 8U), all_rows = KL_CEIL_DIV(rows, 8U) * group_rows;
+    return (size_t)(column / 64 * all_rows) * 64 + (row / 8 * 8 + column / 8 % 8) * group_rows * 8 +
+           row % 8 * 8 + column % 8;
+}
+
+/* The tile of keys that holds `position`. Its values follow it. */
+KL_INLINE uint16_t *kl_key_tile(const kl_attention_arguments *p, int first_page, int kv_head,
+                                int position) {
+    const int page = p->step.pages[first_page + position / p->page_size];
+    const size_t tile = (page * p->page_size + position % p->page_size) / KL_GPU_TILE_KEYS;
+    return p->cache + (tile * p->kv_heads + kv_head) * 2 * KL_GPU_TILE_KEYS * p->padded_head;
+}
+
+KL_INLINE int kl_tile_index(int key, int dimension, int padded_head) {
+    return key / 8 * 8 * padded_head + dimension / 8 * 64 + key % 8 * 8 + dimension % 8;
+}
+
+/* kl_group_squares, where 16 neighbouring lanes hold one value each. They all get the sum. */
+KL_INLINE float kl_warp_group_squares(float value) {
+    float sum = value * value;
+    sum += kl_swap_floats(sum, 8);
+    FOR_UNROLLED (int mask = 1; mask < 8; mask *= 2) sum += kl_swap_floats(sum, mask);
+    return sum;
+}
+
+KL_INLINE size_t kl_squares_index(int row, int group, int groups) {
+    return ((size_t)(row / 8) * groups + group) * 8 + row % 8;
+}
+
+/* Finishes the norm of the 8 rows from `first_row` on; lane l gets row l / 4's factor. The lanes
+ * are the KL_SQUARES_LANES running sums. Many loads are in flight at once, since a whole matmul may
+ * be over in a few microseconds. */
+KL_INLINE float kl_warp_inverse_rms(const kl_gpu_norm *norm, int first_row) {
+    enum { LOADS = 5 };
+    float sums[8] = {0};
+#pragma unroll 1
+    for (int first = KL_LANE; first < norm->groups; first += 32 * LOADS) {
+        const kl_four_floats *squares =
+            (const kl_four_floats *)(norm->squares +
+                                     kl_squares_index(first_row, first, norm->groups));
+        kl_four_floats loaded[LOADS][2] = {};
+        FOR_UNROLLED (int i = 0; i < LOADS; i++) {
+            if (first + 32 * i >= norm->groups) break;
+            loaded[i][0] = squares[64 * i];
+            loaded[i][1] = squares[64 * i + 1];
+        }
+        FOR_UNROLLED (int i = 0; i < 8 * LOADS; i++)
+            sums[i % 8] += loaded[i / 8][i / 4 % 2].at[i % 4];
+    }
+    /* Each of the first three folds also halves the rows that a lane keeps. */
+    FOR_UNROLLED (int kept = 4; kept; kept /= 2) {
+        const int upper = KL_LANE & 4 * kept;
+        FOR_UNROLLED (int i = 0; i < kept; i++) {
+            const float own = upper ? sums[kept + i] : sums[i],
+                        other = upper ? sums[i] : sums[kept + i];
+            sums[i] = own + kl_swap_floats(other, 4 * kept);
+        }
+    }
+    FOR_UNROLLED (int mask = 2; mask; mask /= 2) sums[0] += kl_swap_floats(sums[0], mask);
+    return kl_inverse_rms(sums[0], norm->width, norm->epsilon);
+}

@@ -1,0 +1,101 @@
+/* The few words that portable kernels need beyond C, spelled for nvcc and for clang's HIP mode.
+ * A warp is 32 threads on both, and every thread of a warp takes part in a shuffle. */
+#ifndef KEEL_KERNELS_DIALECT_H
+#define KEEL_KERNELS_DIALECT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define FOR_UNROLLED(...) _Pragma("unroll") for (__VA_ARGS__)
+
+#if defined(__HIP__)
+
+#define KL_INLINE static inline __attribute__((device, always_inline))
+#define KL_KERNEL(threads)                                                                         \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void
+#define KL_SHARED static __attribute__((shared, aligned(16)))
+#define KL_THREAD ((int)__builtin_amdgcn_workitem_id_x())
+#define KL_BLOCK_X ((int)__builtin_amdgcn_workgroup_id_x())
+#define KL_BLOCK_Y ((int)__builtin_amdgcn_workgroup_id_y())
+
+#define ceilf __builtin_ceilf
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
+#define memcpy __builtin_memcpy
+#define sqrtf __builtin_sqrtf
+
+KL_INLINE void kl_sync_block(void) {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+KL_INLINE void kl_sync_warp(void) {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+KL_INLINE uint32_t kl_swap_lanes(uint32_t value, int mask) {
+    return (uint32_t)__builtin_amdgcn_ds_bpermute(((KL_THREAD % 32) ^ mask) * 4, (int)value);
+}
+
+KL_INLINE uint32_t kl_atomic_add(uint32_t *counter, uint32_t amount) {
+    return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
+}
+
+KL_INLINE float kl_native_from_f16(uint16_t half) {
+    return (float)__builtin_bit_cast(_Float16, half);
+}
+
+#else
+
+#define KL_INLINE static __device__ __forceinline__
+#define KL_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KL_SHARED __shared__ __align__(16)
+#define KL_THREAD ((int)threadIdx.x)
+#define KL_BLOCK_X ((int)blockIdx.x)
+#define KL_BLOCK_Y ((int)blockIdx.y)
+
+KL_INLINE void kl_sync_block(void) {
+    __syncthreads();
+}
+
+KL_INLINE void kl_sync_warp(void) {
+    __syncwarp();
+}
+
+KL_INLINE uint32_t kl_swap_lanes(uint32_t value, int mask) {
+    return __shfl_xor_sync(~0U, value, mask);
+}
+
+KL_INLINE uint32_t kl_atomic_add(uint32_t *counter, uint32_t amount) {
+    return atomicAdd(counter, amount);
+}
+
+KL_INLINE float kl_native_from_f16(uint16_t half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+#endif
+
+/* From Hopper on, a kernel may start while the one before it still runs. Until it has waited, it
+ * may read only weights, the step's inputs and what earlier steps cached, and may write nothing.
+ * Some thread of every kernel must wait, or the next kernel's wait would not cover this one's
+ * predecessors. */
+KL_INLINE void kl_let_next_kernel_start(void) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+KL_INLINE void kl_wait_for_previous_kernel(void) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#endif

@@ -1,0 +1,42 @@
+// What the two `hopper` attention kernels share. Their ring's stages hold a split's keys, then its
+// values, as [key / 8][HEAD / 8][8][8]. HEAD is the padded head size.
+#pragma once
+
+#include "backends/gpu/kernels/hopper/instructions.cuh"
+
+constexpr int SPLIT_TILES = KL_SPLIT_KEYS / KL_GPU_TILE_KEYS;
+template <int HEAD>
+constexpr int TILE_BYTES = KL_GPU_TILE_KEYS *HEAD * 2;
+
+// Fills the ring's next stage with `tiles` tiles. Lane i knows the address of tile i's keys.
+template <int HEAD>
+DEVICE void load_split(Ring &ring, const uint16_t *keys, bool values, int tiles, uint64_t policy) {
+    ring.begin_fill(tiles * TILE_BYTES<HEAD>);
+    if (KL_LANE < tiles) {
+        bulk_copy(ring.data() + KL_LANE * TILE_BYTES<HEAD>, keys + values * KL_GPU_TILE_KEYS * HEAD,
+                  TILE_BYTES<HEAD>, ring.filled(), policy);
+    }
+    ring.advance();
+}
+
+// The keys of this lane's tile of a split. Past the last position, it is the last tile again.
+DEVICE const uint16_t *lane_tile(const kl_attention_arguments &p, int first_page, int kv_head,
+                                 int split, int last_position) {
+    const int position = split * KL_SPLIT_KEYS + KL_LANE % SPLIT_TILES * KL_GPU_TILE_KEYS;
+    return kl_key_tile(&p, first_page, kv_head, min(position, last_position));
+}
+
+DEVICE float key_weight(float score, float scale, float exponent) {
+    return kl_exp2_coarse(kl_key_exponent(score, scale, exponent));
+}
+
+DEVICE uint16_t *staged_output(const kl_attention_arguments &p, int row, int head, int dimension) {
+    return p.staged + kl_staged_index(row, head * p.head_size + dimension, p.step.row_count);
+}
+
+// The next matmul reads whole multiples of KL_GPU_PADDING. `step` threads share the work.
+DEVICE void zero_staged_padding(const kl_attention_arguments &p, int row, int first, int step) {
+    for (int column = p.heads * p.head_size + first; column < p.staged_width; column += step) {
+        p.staged[kl_staged_index(row, column, p.step.row_count)] = 0;
+    }
+}

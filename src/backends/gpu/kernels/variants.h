@@ -1,0 +1,24 @@
+/* The `hopper` matmuls that exist. The kernels and the host's choice among them both follow these
+ * lists. Every type needs a narrow kernel with a chunk of 128 for each number of groups, and one
+ * wide kernel; the rest are for speed. */
+#ifndef KEEL_KERNELS_VARIANTS_H
+#define KEEL_KERNELS_VARIANTS_H
+
+/* clang-format off */
+
+/* X(stored type, inputs in a stage, groups of 8 rows that a warp takes) */
+#define KL_NARROW_MATMULS(X)                                                                       \
+    X(BF16, 128, 1) X(BF16, 128, 2) X(BF16, 256, 1)                                                \
+    X(F16, 128, 1) X(F16, 128, 2) X(F16, 256, 1)                                                   \
+    X(F32, 128, 1) X(F32, 128, 2)
+
+/* X(stored type, inputs in a stage, rows of a tile) */
+#define KL_WIDE_MATMULS(X)                                                                         \
+    X(BF16, 128, 32) X(BF16, 128, 48) X(BF16, 128, 64) X(BF16, 128, 96)                            \
+    X(BF16, 64, 128) X(BF16, 64, 192) X(BF16, 64, 256)                                             \
+    X(F16, 128, 64) X(F16, 64, 128) X(F16, 64, 256)                                                \
+    X(F32, 64, 128)
+
+/* clang-format on */
+
+#endif

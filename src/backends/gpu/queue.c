@@ -1,0 +1,127 @@
+#include "backends/gpu/queue.h"
+
+#include <assert.h>
+
+void kl_gpu_queue_init(kl_gpu_queue *queue, const kl_gpu_launcher *launcher,
+                       const kl_gpu_packing *packing, size_t input_bytes, kl_gpu_memory *memory) {
+    kl_gpu *gpu = launcher->gpu;
+    *queue = (kl_gpu_queue){.gpu = gpu, .launcher = launcher, .packing = *packing};
+    queue->device_inputs = kl_gpu_allocate(memory, input_bytes);
+    for (kl_gpu_slot *slot = queue->slots; slot < queue->slots + KL_GPU_SLOTS; slot++) {
+        slot->inputs = gpu->driver->allocate_pinned(gpu, input_bytes);
+        slot->samples =
+            gpu->driver->allocate_pinned(gpu, KL_GPU_MAX_READOUTS * sizeof *slot->samples);
+        slot->done = gpu->driver->create_event(gpu);
+    }
+}
+
+void kl_gpu_queue_free(kl_gpu_queue *queue) {
+    kl_gpu *gpu = queue->gpu;
+    if (!gpu) return;
+    for (int i = 0; i < queue->graph_count; i++)
+        gpu->driver->destroy_graph(gpu, queue->graphs[i].graph);
+    for (kl_gpu_slot *slot = queue->slots; slot < queue->slots + KL_GPU_SLOTS; slot++) {
+        gpu->driver->release_pinned(gpu, slot->inputs);
+        gpu->driver->release_pinned(gpu, slot->samples);
+        gpu->driver->destroy_event(gpu, slot->done);
+    }
+}
+
+static void launch_step(const kl_gpu_queue *queue, kl_gpu_shape shape) {
+    const kl_gpu_step step = kl_gpu_locate_inputs(queue->device_inputs, shape);
+    if (shape.rows) kl_gpu_launch_layers(queue->launcher, &step);
+    if (shape.readouts) kl_gpu_launch_readouts(queue->launcher, &step);
+}
+
+/* 1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160 and so on: padding costs little. */
+static int32_t next_graph_rows(int32_t rows) {
+    return rows + (rows < 8 ? rows : rows < 32 ? 8 : rows < 128 ? 16 : 32);
+}
+
+void kl_gpu_queue_record_graphs(kl_gpu_queue *queue, int32_t most_rows) {
+    kl_gpu *gpu = queue->gpu;
+    for (int32_t rows = 1;; rows = KL_MIN(next_graph_rows(rows), most_rows)) {
+        assert(queue->graph_count < KL_GPU_MAX_GRAPHS);
+        gpu->driver->begin_graph(gpu);
+        launch_step(queue, kl_gpu_graph_shape(&queue->packing, rows));
+        queue->graphs[queue->graph_count].rows = rows;
+        queue->graphs[queue->graph_count++].graph = gpu->driver->end_graph(gpu);
+        if (rows == most_rows) break;
+    }
+}
+
+/* Waits until the oldest slot is the host's again, and delivers its samples. */
+static kl_gpu_slot *take_slot(kl_gpu_queue *queue) {
+    kl_gpu_slot *slot = &queue->slots[queue->next_slot];
+    queue->next_slot = (queue->next_slot + 1) % KL_GPU_SLOTS;
+    if (!slot->in_flight) return slot;
+    queue->gpu->driver->wait_for_event(queue->gpu, slot->done);
+    slot->in_flight = false;
+    for (int32_t i = 0; queue->gpu->failure.status == KEEL_OK && i < slot->sample_count; i++) {
+        if (slot->destinations[i]) *slot->destinations[i] = slot->samples[i];
+    }
+    return slot;
+}
+
+/* The graph for a step in which every row is alone, or -1. */
+static int graph_for(const kl_gpu_queue *queue, const kl_step *step) {
+    if (!step->row_count || !step->readout_count || step->segment_count != step->row_count)
+        return -1;
+    for (int i = 0; i < queue->graph_count; i++) {
+        if (queue->graphs[i].rows >= step->row_count) return i;
+    }
+    return -1;
+}
+
+static void request_results(const kl_gpu_queue *queue, kl_gpu_slot *slot, const kl_step *step) {
+    kl_gpu *gpu = queue->gpu;
+    const kl_gpu_launcher *launcher = queue->launcher;
+    const kl_gpu_buffer logits = launcher->program->logits;
+    slot->sample_count = step->readout_count;
+    if (!step->readout_count) return;
+    gpu->driver->download(gpu, slot->samples, launcher->samples,
+                          (size_t)step->readout_count * sizeof(kl_sample));
+    for (int32_t i = 0; i < step->readout_count; i++) {
+        slot->destinations[i] = step->readouts[i].sample;
+        if (!step->readouts[i].logits) continue;
+        gpu->driver->download(gpu, step->readouts[i].logits,
+                              logits.data + (size_t)i * (size_t)logits.stride,
+                              (size_t)launcher->vocabulary * sizeof(float));
+    }
+}
+
+static void submit_block(kl_gpu_queue *queue, const kl_step *step) {
+    kl_gpu *gpu = queue->gpu;
+    kl_gpu_slot *slot = take_slot(queue);
+    const int graph = graph_for(queue, step);
+    const kl_gpu_shape shape = graph < 0
+                                   ? kl_gpu_exact_shape(&queue->packing, step)
+                                   : kl_gpu_graph_shape(&queue->packing, queue->graphs[graph].rows);
+    const size_t bytes = kl_gpu_pack_inputs(slot->inputs, &queue->packing, shape, step);
+    gpu->driver->upload(gpu, queue->device_inputs, slot->inputs, bytes);
+    if (graph < 0) {
+        launch_step(queue, shape);
+    } else {
+        gpu->driver->replay(gpu, queue->graphs[graph].graph);
+    }
+    request_results(queue, slot, step);
+    gpu->driver->record(gpu, slot->done);
+    slot->in_flight = true;
+}
+
+/* Readouts that do not fit the step's block follow in blocks with no rows. */
+void kl_gpu_queue_submit(kl_gpu_queue *queue, const kl_step *step) {
+    kl_step block = *step;
+    for (int32_t left = step->readout_count;;) {
+        block.readout_count = kl_gpu_readouts_that_fit(&queue->packing, block.readouts, left);
+        submit_block(queue, &block);
+        left -= block.readout_count;
+        if (!left) break;
+        block.readouts += block.readout_count;
+        block.row_count = block.segment_count = 0;
+    }
+}
+
+void kl_gpu_queue_wait(kl_gpu_queue *queue) {
+    for (int i = 0; i < KL_GPU_SLOTS; i++) take_slot(queue);
+}

@@ -1,0 +1,46 @@
+/* Sends steps to the GPU and brings their samples back.
+ *
+ * A block of inputs waits in a pinned slot. The slot has one owner: from the moment its copy is
+ * queued until the event after its work has been waited for, the host does not touch it. */
+#ifndef KEEL_GPU_QUEUE_H
+#define KEEL_GPU_QUEUE_H
+
+#include "backends/gpu/launcher.h"
+#include "backends/gpu/step_inputs.h"
+
+enum { KL_GPU_SLOTS = 2, KL_GPU_MAX_READOUTS = 256, KL_GPU_MAX_GRAPHS = 24 };
+
+typedef struct kl_gpu_slot {
+    void *inputs;
+    kl_sample *samples;
+    kl_gpu_event *done;
+    bool in_flight;
+    int32_t sample_count;
+    kl_sample *destinations[KL_GPU_MAX_READOUTS];
+} kl_gpu_slot;
+
+typedef struct kl_gpu_queue {
+    kl_gpu *gpu;
+    const kl_gpu_launcher *launcher;
+    kl_gpu_packing packing;
+    void *device_inputs;
+    kl_gpu_slot slots[KL_GPU_SLOTS];
+    int next_slot;
+    struct {
+        int32_t rows;
+        kl_gpu_graph *graph;
+    } graphs[KL_GPU_MAX_GRAPHS]; /* by ascending rows */
+    int graph_count;
+} kl_gpu_queue;
+
+void kl_gpu_queue_init(kl_gpu_queue *queue, const kl_gpu_launcher *launcher,
+                       const kl_gpu_packing *packing, size_t input_bytes, kl_gpu_memory *memory);
+void kl_gpu_queue_free(kl_gpu_queue *queue);
+
+/* Records graphs for steps of up to `most_rows` lone rows. The launcher must be complete. */
+void kl_gpu_queue_record_graphs(kl_gpu_queue *queue, int32_t most_rows);
+
+void kl_gpu_queue_submit(kl_gpu_queue *queue, const kl_step *step);
+void kl_gpu_queue_wait(kl_gpu_queue *queue);
+
+#endif

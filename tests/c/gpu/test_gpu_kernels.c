@@ -1,0 +1,137 @@
+/* Every GPU kernel against the CPU, bit for bit, through whole steps of small models. */
+#include <stdlib.h>
+
+#include "backends/gpu/tensor_core_check.h"
+#include "base/sizes.h"
+#include "gpu_fixture.h"
+#include "ops/reference.h"
+
+static kl_numerics numerics;
+
+/* The first `sequences` sequences each get `rows` rows, and the first gets `extra` more. */
+typedef struct step_shape {
+    int32_t sequences, rows, extra;
+} step_shape;
+
+/* Row counts on both sides of each tile, and lengths on both sides of each page and split. */
+static const step_shape STEPS[] = {
+    {1, 1, 0},   {1, 1, 0},  {1, 2, 0},  {3, 1, 0},   {2, 5, 1},   {7, 1, 0},   {8, 1, 0},
+    {9, 1, 0},   {1, 15, 0}, {16, 1, 0}, {17, 1, 0},  {24, 1, 0},  {32, 1, 0},  {33, 1, 0},
+    {1, 48, 0},  {4, 1, 42}, {1, 1, 0},  {2, 1, 0},   {64, 1, 0},  {5, 19, 0},  {97, 1, 0},
+    {1, 128, 0}, {2, 1, 0},  {3, 63, 3}, {130, 1, 0}, {2, 128, 0}, {256, 1, 0}, {5, 1, 300},
+    {1, 1, 0},   {4, 1, 0},  {40, 1, 0}, {6, 90, 7},  {1, 1, 0}};
+
+enum { POOL_PAGES = 1000, GPUS = 4 };
+
+/* Sizes are layers, hidden, feed-forward, heads, KV heads, head size, vocabulary and context. */
+static const tiny_model MODELS[] = {
+    {"qwen3", KL_BF16, 2, 256, 500, 4, 2, 128, 1300, 1400, true, 1, 0},
+    {"llama", KL_BF16, 2, 100, 370, 9, 1, 40, 333, 1400, false, 2, 0},
+    {"qwen2", KL_F16, 1, 256, 640, 3, 3, 64, 700, 1400, true, 3, 0},
+    {"qwen3", KL_F16, 1, 330, 129, 2, 1, 256, 650, 1400, false, 4, 0},
+    {"qwen3", KL_F32, 2, 70, 400, 6, 2, 146, 97, 1400, true, 5, 0},
+    {"mistral", TINY_MIXED_TYPES, 2, 90, 150, 4, 2, 24, 150, 1400, false, 6, 0},
+};
+
+static void counts_for(int32_t *counts, step_shape step) {
+    for (int32_t i = 0; i < step.sequences; i++) counts[i] = step.rows + (i ? 0 : step.extra);
+}
+
+/* Says where the rows first differ; a NaN differs from everything. */
+static bool same_logits(const float *actual, const float *expected, size_t count,
+                        size_t vocabulary) {
+    size_t different = 0, first = 0;
+    for (size_t i = count; i--;) {
+        if (kl_bits(actual[i]) != kl_bits(expected[i]) || isnan(actual[i])) different++, first = i;
+    }
+    if (!different) return true;
+    print_error("%zu of %zu differ, first row %zu logit %zu: %a, expected %a\n", different, count,
+                first / vocabulary, first % vocabulary, actual[first], expected[first]);
+    return false;
+}
+
+/* Small GPUs get the large tiles and the many passes that real shapes get on a real one. */
+static int count_wrong_runs(const tiny_model *shape) {
+    static const int32_t MULTIPROCESSORS[GPUS] = {0, 1, 3, 12};
+    fixture_model model = fixture_model_open(shape);
+    runner cpu = runner_create(&model, (runner_options){.numerics = numerics, .pages = POOL_PAGES});
+    float *expected[KL_COUNT(STEPS)];
+    int32_t counts[FIXTURE_SEQUENCES];
+    size_t count;
+    for (size_t s = 0; s < KL_COUNT(STEPS); s++) {
+        counts_for(counts, STEPS[s]);
+        expected[s] = runner_logits(&cpu, counts, STEPS[s].sequences, 1, &count);
+    }
+    int wrong = 0;
+    for (int g = 0; g < GPUS; g++) {
+        runner gpu = runner_create(
+            &model, (runner_options){true, g > 0, numerics, MULTIPROCESSORS[g], POOL_PAGES});
+        bool same = true;
+        for (size_t s = 0; same && s < KL_COUNT(STEPS); s++) {
+            counts_for(counts, STEPS[s]);
+            float *actual = runner_logits(&gpu, counts, STEPS[s].sequences, 1, &count);
+            same = same_logits(actual, expected[s], count, (size_t)model.vocabulary);
+            if (!same) print_error("  in step %zu of model %d on GPU %d\n", s, (int)shape->seed, g);
+            free(actual);
+        }
+        wrong += !same;
+        runner_destroy(&gpu);
+    }
+    for (size_t s = 0; s < KL_COUNT(STEPS); s++) free(expected[s]);
+    runner_destroy(&cpu);
+    fixture_model_close(&model);
+    return wrong;
+}
+
+static void test_every_kernel_equals_the_cpu(void **state) {
+    (void)state;
+    int wrong = 0;
+    for (size_t i = 0; i < KL_COUNT(MODELS); i++) wrong += count_wrong_runs(&MODELS[i]);
+    assert_int_equal(wrong, 0);
+    assert_int_equal(report_unlaunched_kernels(), 0);
+}
+
+static void test_nan_spoils_only_later_rows(void **state) {
+    (void)state;
+    enum { PLANTED = 21, LENGTH = 40 };
+    tiny_model shape = tiny_model_default();
+    shape.tied = false;
+    shape.nan_token = shape.vocabulary - 1;
+    fixture_model model = fixture_model_open(&shape);
+    float *logits[2];
+    size_t count;
+    for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
+        runner run = runner_create(
+            &model, (runner_options){.on_gpu = on_gpu, .numerics = numerics, .pages = 8});
+        run.planted_position = PLANTED;
+        run.planted_token = shape.nan_token;
+        logits[on_gpu] = runner_logits(&run, (int32_t[]){LENGTH}, 1, 1, &count);
+        runner_destroy(&run);
+    }
+    const size_t sound = (size_t)PLANTED * (size_t)shape.vocabulary;
+    assert_same_floats(logits[1], logits[0], sound);
+    for (size_t i = sound; i < count; i++) assert_true(isnan(logits[0][i]) && isnan(logits[1][i]));
+    free(logits[0]);
+    free(logits[1]);
+    fixture_model_close(&model);
+}
+
+static void test_tensor_cores_follow_their_model(void **state) {
+    (void)state;
+    kl_gpu *gpu;
+    keel_error error;
+    assert_ok(kl_cuda_open(&gpu, &error));
+    gpu->driver->enter(gpu);
+    assert_ok(kl_check_tensor_cores(gpu, 32768, &error));
+    gpu->driver->leave(gpu);
+    gpu->driver->close(gpu);
+}
+
+int main(int count, char **arguments) {
+    numerics = profile_from_arguments(count, arguments);
+    const struct CMUnitTest steps[] = {cmocka_unit_test(test_every_kernel_equals_the_cpu),
+                                       cmocka_unit_test(test_nan_spoils_only_later_rows)};
+    const struct CMUnitTest cores[] = {cmocka_unit_test(test_tensor_cores_follow_their_model)};
+    const int failures = numerics == KL_HOPPER ? cmocka_run_group_tests(cores, NULL, NULL) : 0;
+    return failures + cmocka_run_group_tests(steps, NULL, NULL);
+}
