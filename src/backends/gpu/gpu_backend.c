@@ -186,21 +186,22 @@ static keel_status start(gpu_backend *self, const kl_backend_settings *settings,
         .max_num_seqs = 256, .max_num_batched_tokens = numerics == KL_HOPPER ? 8192 : 2048};
     kl_settle_limits(&self->backend, settings, numerics, defaults);
     const size_t free_bytes = gpu->driver->free_bytes(gpu);
-    const keel_status status = load_model(self, numerics, error);
-    if (status == KEEL_OUT_OF_MEMORY) {
-        kl_prefix_error(error,
-                        "the weights and buffers do not fit the %.1f GB that are free on the %s; "
-                        "lower --max-num-batched-tokens, use a smaller model, or pass --device cpu",
-                        (double)free_bytes / GIGABYTE, gpu->name);
-    }
-    KL_TRY(status);
-    KL_TRY(allocate_pool(self, settings, error));
-    if (!settings->options.enforce_eager) {
+    keel_status status = load_model(self, numerics, error);
+    if (status == KEEL_OK) status = allocate_pool(self, settings, error);
+    if (status == KEEL_OK && !settings->options.enforce_eager) {
         kl_gpu_queue_record_graphs(
             &self->queue, KL_MIN(info->max_num_seqs, self->queue.packing.readout_capacity));
     }
     gpu->driver->wait_for_all(gpu);
-    return kl_gpu_status(gpu, error);
+    if (gpu->failure.status == KEEL_OUT_OF_MEMORY) {
+        kl_prefix_error(
+            &gpu->failure,
+            "the model does not fit the %.1f GB that are free on the %s; lower "
+            "--max-num-batched-tokens or --gpu-memory-utilization, or pass --device cpu",
+            (double)free_bytes / GIGABYTE, gpu->name);
+    }
+    KL_TRY(kl_gpu_status(gpu, error));
+    return status;
 }
 
 keel_status kl_gpu_backend_create(kl_gpu *gpu, const kl_plan *plan,

@@ -1,3 +1,5 @@
+keel_add_test(test_gpu_host)
+
 # Each of these programs takes the profile, and is skipped without a GPU that runs it.
 foreach(name test_gpu_kernels test_gpu_replay test_gpu_sampling)
   add_executable(${name} ${name}.c gpu_fixture.c)

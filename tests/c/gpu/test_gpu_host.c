@@ -1,0 +1,313 @@
+/* The GPU backend's host side, on a driver that checks its calls and runs no kernel. */
+#include <stdlib.h>
+
+#include "backends/gpu/gpu_backend.h"
+#include "backends/gpu/hopper_tiling.h"
+#include "backends/gpu/step_inputs.h"
+#include "base/sizes.h"
+#include "models/model.h"
+#include "support/testing.h"
+#include "support/tiny_model.h"
+
+enum { SHARED_LIMIT = 227 * 1024, MULTIPROCESSORS = 132, MAX_COPIES = 8 };
+
+/* ---- The driver ---- */
+
+typedef struct idle_gpu {
+    kl_gpu gpu;
+    int live, allocations_left, replays;
+    bool closed;
+    /* Uploads from pinned memory that no waited-for event covers yet. */
+    struct {
+        const void *from;
+        void *bytes;
+        size_t size;
+        const kl_gpu_event *event;
+    } copies[MAX_COPIES];
+    void *pinned[MAX_COPIES];
+    int pinned_count;
+} idle_gpu;
+
+static idle_gpu *idle(kl_gpu *gpu) {
+    return (idle_gpu *)gpu;
+}
+
+static void do_nothing(kl_gpu *gpu) {
+    (void)gpu;
+}
+
+static void close_gpu(kl_gpu *gpu) {
+    idle(gpu)->closed = true;
+}
+
+static size_t free_bytes(kl_gpu *gpu) {
+    return gpu->total_bytes;
+}
+
+static void *allocate(kl_gpu *gpu, size_t bytes) {
+    if (idle(gpu)->allocations_left-- == 0) (void)KL_FAIL_MEMORY(&gpu->failure);
+    if (gpu->failure.status != KEEL_OK) return NULL;
+    idle(gpu)->live++;
+    return test_allocate(bytes, 1);
+}
+
+static void release(kl_gpu *gpu, void *memory) {
+    idle(gpu)->live -= memory != NULL;
+    free(memory);
+}
+
+static void *allocate_pinned(kl_gpu *gpu, size_t bytes) {
+    return idle(gpu)->pinned[idle(gpu)->pinned_count++] = allocate(gpu, bytes);
+}
+
+static void copy(kl_gpu *gpu, void *to, const void *from, size_t bytes) {
+    if (gpu->failure.status == KEEL_OK) memcpy(to, from, bytes);
+}
+
+static void upload(kl_gpu *gpu, void *to, const void *from, size_t bytes) {
+    idle_gpu *self = idle(gpu);
+    copy(gpu, to, from, bytes);
+    for (int i = 0; i < self->pinned_count; i++) {
+        if (self->pinned[i] != from) continue;
+        assert_null(self->copies[i].from);
+        self->copies[i].from = from;
+        self->copies[i].bytes = memcpy(test_allocate(bytes, 1), from, bytes);
+        self->copies[i].size = bytes;
+        self->copies[i].event = NULL;
+    }
+}
+
+static void fill(kl_gpu *gpu, void *memory, uint8_t byte, size_t bytes) {
+    if (gpu->failure.status == KEEL_OK) memset(memory, byte, bytes);
+}
+
+static kl_gpu_kernel *find_kernel(kl_gpu *gpu, const char *module, const char *name) {
+    (void)module, (void)name;
+    return (kl_gpu_kernel *)gpu;
+}
+
+static void launch(kl_gpu *gpu, const kl_gpu_launch *how, const void *arguments) {
+    assert_true(gpu && how->kernel && arguments && how->grid_x > 0);
+    assert_in_range(how->grid_y, 1, 65535);
+    assert_in_range(how->threads, 32, 1024);
+}
+
+static kl_gpu_graph *end_graph(kl_gpu *gpu) {
+    return allocate(gpu, 1);
+}
+
+static void replay(kl_gpu *gpu, kl_gpu_graph *graph) {
+    idle(gpu)->replays += graph != NULL;
+}
+
+static void destroy_graph(kl_gpu *gpu, kl_gpu_graph *graph) {
+    release(gpu, graph);
+}
+
+static kl_gpu_event *create_event(kl_gpu *gpu) {
+    return allocate(gpu, 1);
+}
+
+static void record(kl_gpu *gpu, kl_gpu_event *event) {
+    for (int i = 0; i < MAX_COPIES; i++) {
+        if (!idle(gpu)->copies[i].event) idle(gpu)->copies[i].event = event;
+    }
+}
+
+/* A real copy may read its source as late as this. */
+static void wait_for_event(kl_gpu *gpu, kl_gpu_event *event) {
+    idle_gpu *self = idle(gpu);
+    for (int i = 0; i < MAX_COPIES; i++) {
+        if (!self->copies[i].from || self->copies[i].event != event) continue;
+        assert_memory_equal(self->copies[i].from, self->copies[i].bytes, self->copies[i].size);
+        free(self->copies[i].bytes);
+        self->copies[i].from = NULL;
+    }
+}
+
+static void destroy_event(kl_gpu *gpu, kl_gpu_event *event) {
+    release(gpu, event);
+}
+
+static const kl_gpu_driver DRIVER = {
+    do_nothing,      do_nothing,     close_gpu,     free_bytes, allocate,      release,
+    allocate_pinned, release,        upload,        copy,       fill,          find_kernel,
+    launch,          do_nothing,     end_graph,     replay,     destroy_graph, create_event,
+    record,          wait_for_event, destroy_event, do_nothing};
+
+static idle_gpu idle_gpu_with(int allocations) {
+    return (idle_gpu){
+        .gpu = {&DRIVER, "cuda", "idle GPU", MULTIPROCESSORS, (size_t)1 << 30, false, {0}},
+        .allocations_left = allocations};
+}
+
+/* ---- The backend ---- */
+
+static int open_model(void **state) {
+    const tiny_model shape = tiny_model_default();
+    const kl_path folder = tiny_model_write(&shape);
+    keel_error error;
+    assert_ok(keel_model_open(folder.text, (keel_model **)state, &error));
+    tiny_model_remove(&folder);
+    return 0;
+}
+
+static int close_model(void **state) {
+    keel_model_close(*state);
+    return 0;
+}
+
+static kl_backend_settings small_settings(void) {
+    return (kl_backend_settings){
+        .options = {.block_size = 16, .max_num_seqs = 4, .max_num_batched_tokens = 600},
+        .context_length = 1024};
+}
+
+static void test_each_failed_allocation_is_an_error_without_a_leak(void **state) {
+    const kl_backend_settings settings = small_settings();
+    keel_status status = KEEL_OUT_OF_MEMORY;
+    for (int allowed = 0; status != KEEL_OK; allowed++) {
+        idle_gpu gpu = idle_gpu_with(allowed);
+        kl_backend *backend;
+        keel_error error;
+        status =
+            kl_gpu_backend_create(&gpu.gpu, kl_model_plan(*state), &settings, &backend, &error);
+        if (status == KEEL_OK) backend->methods->destroy(backend);
+        assert_int_equal(status, gpu.allocations_left < 0 ? KEEL_OUT_OF_MEMORY : KEEL_OK);
+        if (status != KEEL_OK) assert_non_null(strstr(error.message, " --"));
+        assert_true(gpu.closed && gpu.live == 0);
+    }
+}
+
+static void test_a_card_without_hopper_says_so(void **state) {
+    kl_backend_settings settings = small_settings();
+    idle_gpu gpu = idle_gpu_with(-1);
+    kl_backend *backend;
+    keel_error error;
+    assert_ok(kl_gpu_backend_create(&gpu.gpu, kl_model_plan(*state), &settings, &backend, &error));
+    assert_string_equal(backend->info.numerics, "portable");
+    assert_non_null(strstr(backend->info.notice, "not a Hopper GPU"));
+    backend->methods->destroy(backend);
+
+    gpu = idle_gpu_with(-1);
+    gpu.gpu.has_hopper_kernels = true; /* but its tensor cores do nothing */
+    settings.numerics_chosen = true;
+    settings.numerics = KL_HOPPER;
+    assert_int_equal(
+        kl_gpu_backend_create(&gpu.gpu, kl_model_plan(*state), &settings, &backend, &error),
+        KEEL_UNSUPPORTED);
+    assert_non_null(strstr(error.message, "its tensor cores gave"));
+}
+
+static void test_queued_steps_keep_their_inputs(void **state) {
+    enum { ROWS = 600 };
+    const kl_backend_settings settings = small_settings();
+    idle_gpu gpu = idle_gpu_with(-1);
+    kl_backend *backend;
+    keel_error error;
+    assert_ok(kl_gpu_backend_create(&gpu.gpu, kl_model_plan(*state), &settings, &backend, &error));
+    static int32_t tokens[ROWS], pages[64];
+    static kl_readout readouts[ROWS];
+    static kl_sample samples[ROWS];
+    memset(samples, 0xff, sizeof samples);
+    for (int32_t row = 0; row < ROWS; row++)
+        readouts[row] = (kl_readout){.row = row, .sample = &samples[row]};
+    for (int32_t i = 0; i < 7; i++) {
+        const int32_t rows = i % 2 ? ROWS : 1;
+        const kl_segment segment = {0, rows, i, pages};
+        assert_ok(backend->methods->submit(
+            backend, &(kl_step){rows, 1, rows, tokens, &segment, readouts}, &error));
+    }
+    assert_ok(backend->methods->wait(backend, &error));
+    assert_int_equal(gpu.replays, 4);
+    for (int32_t row = 0; row < ROWS; row++)
+        assert_int_equal(samples[row].token, 0); /* delivered */
+    for (int i = 0; i < MAX_COPIES; i++) assert_null(gpu.copies[i].from);
+    backend->methods->destroy(backend);
+}
+
+/* ---- Tiles and spans ---- */
+
+static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
+    (void)state;
+    uint64_t seed = 1;
+    for (int i = 0; i < 20000; i++) {
+        const kl_matmul_sizes sizes = {(kl_dtype)(i % KL_DTYPE_COUNT),
+                                       128 * test_random_between(&seed, 1, i % 2 ? 60 : 2000),
+                                       128 * test_random_between(&seed, 1, 250),
+                                       test_random_between(&seed, 1, i % 5 ? 70 : 9000)};
+        const kl_matmul_choice choice =
+            kl_choose_matmul(sizes, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
+        assert_int_equal(choice.variant->dtype, sizes.dtype);
+        assert_int_equal(sizes.inputs % choice.variant->chunk, 0);
+        assert_in_range(choice.shared_bytes, 1, SHARED_LIMIT);
+        assert_in_range(choice.tiling.stages, 2, 32);
+        assert_in_range(choice.threads, 96, 512);
+        if (choice.variant->wide) continue;
+        const int32_t row_tiles = KL_CEIL_DIV(sizes.rows, 8 * choice.tiling.groups);
+        assert_int_equal(choice.tiling.band, row_tiles);
+        assert_int_equal(choice.blocks % row_tiles, 0); /* so that a block keeps its rows */
+    }
+}
+
+static void check_spans(const kl_gpu_step *packed, const kl_step *step,
+                        const kl_gpu_packing *packing) {
+    const kl_gpu_span *span = packed->spans;
+    int32_t saved = 0;
+    for (int32_t row = 0; row < step->row_count; row++) {
+        const int32_t first = (int32_t)(span - packed->spans), count = span->span_count;
+        int32_t covered = 0;
+        for (int32_t i = 0; i < count; i++, span++) {
+            assert_true(first + i < packed->span_count);
+            assert_true(span->row == row && span->first_span == first && span->split_count > 0);
+            assert_true(span->first_split == covered &&
+                        (count == 1 || span->first_partial == saved));
+            covered += span->split_count;
+        }
+        assert_int_equal(covered, step->segments[row].first_position / KL_SPLIT_KEYS + 1);
+        if (count > 1) saved += covered;
+    }
+    assert_true(saved <= packing->partial_capacity);
+    for (; span < packed->spans + packed->span_count; span++)
+        assert_int_equal(span->split_count, 0);
+}
+
+static void test_spans_cover_each_split_once(void **state) {
+    (void)state;
+    enum { ROWS = 64, LONGEST = 40000 };
+    static int32_t tokens[ROWS], pages[LONGEST / 16];
+    const keel_runtime_info limits = {
+        .max_model_len = LONGEST, .max_num_seqs = ROWS, .max_num_batched_tokens = ROWS};
+    uint64_t seed = 2;
+    for (int round = 0; round < 500; round++) {
+        const kl_gpu_packing packing = {true, 16,   4, test_random_between(&seed, 1, 70),
+                                        400,  ROWS, 0};
+        kl_segment segments[ROWS];
+        const int32_t rows = test_random_between(&seed, 1, round % 2 ? 4 : ROWS);
+        for (int32_t row = 0; row < rows; row++) {
+            const int32_t longest = test_random(&seed) % 4 ? 700 : LONGEST;
+            segments[row] = (kl_segment){row, 1, test_random_between(&seed, 0, longest - 1), pages};
+        }
+        const kl_step step = {rows, rows, 0, tokens, segments, NULL};
+        const kl_gpu_shape shape =
+            round % 3 ? kl_gpu_exact_shape(&packing, &step)
+                      : kl_gpu_graph_shape(&packing, test_random_between(&seed, rows, ROWS));
+        const size_t capacity = kl_gpu_input_capacity(&packing, &limits);
+        void *block = test_allocate(capacity, 1);
+        assert_true(kl_gpu_pack_inputs(block, &packing, shape, &step) <= capacity);
+        const kl_gpu_step packed = kl_gpu_locate_inputs(block, shape);
+        check_spans(&packed, &step, &packing);
+        free(block);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_each_failed_allocation_is_an_error_without_a_leak),
+        cmocka_unit_test(test_a_card_without_hopper_says_so),
+        cmocka_unit_test(test_queued_steps_keep_their_inputs),
+        cmocka_unit_test(test_every_size_gets_a_tiling_that_can_launch),
+        cmocka_unit_test(test_spans_cover_each_split_once),
+    };
+    return cmocka_run_group_tests(tests, open_model, close_model);
+}
