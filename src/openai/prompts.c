@@ -23,7 +23,8 @@ static bool encode(const request *parsed, const char *text, size_t length, bool 
     size_t count;
     uint32_t flags = add_special ? KEEL_ENCODE_ADD_SPECIAL : 0;
     if (keel_tokenizer_encode(parsed->tokenizer, text, length, flags, &tokens, &count, &cause)) {
-        return fail_from_library(error, &cause, "prompt");
+        fail_from_library(error, &cause, "prompt");
+        return false;
     }
     buffer_append(ids, tokens, count * sizeof *tokens);
     keel_free(tokens);
