@@ -100,17 +100,18 @@ static void test_four_requests_outgrow_the_pool_and_all_finish(void **state) {
     const test_model *tiny = *state;
     keel_engine *engine = open_engine(tiny->model, (keel_options){.num_blocks = 512 / 16});
     int32_t prompts[4][20];
-    keel_request_options options[4];
+    keel_request_options options = greedy_request(tiny->model, NULL, 20, 280);
     transcript logs[4];
     for (int32_t i = 0; i < 4; i++) {
         fill_tokens(prompts[i], 20, tiny->vocabulary, (uint64_t)i);
-        options[i] = greedy_request(tiny->model, prompts[i], 20, 280);
-        logs[i] = submit(engine, &options[i]);
+        options.prompt = prompts[i];
+        logs[i] = submit(engine, &options);
     }
     for (int32_t i = 0; i < 4; i++) {
         finish(engine, &logs[i]);
         assert_int_equal(logs[i].choices[0].count, 280);
-        expect_same_as_solo(&logs[i], tiny->model, &options[i]);
+        options.prompt = prompts[i];
+        expect_same_as_solo(&logs[i], tiny->model, &options);
         free_transcript(&logs[i]);
     }
     assert_true(stats_of(engine).preemptions >= 3);

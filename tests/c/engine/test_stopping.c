@@ -56,7 +56,9 @@ static token_stream say(const test_model *tiny, keel_request_options extras, con
     options.keep_special_tokens = extras.keep_special_tokens;
     transcript log = run_solo(tiny->model, &options);
     token_stream choice = log.choices[0];
-    for (int32_t i = 0; i < choice.count; i++) assert_int_equal(choice.tokens[i].token, tokens[i]);
+    for (int32_t i = 0; i < count && i < choice.count; i++) {
+        assert_int_equal(choice.tokens[i].token, tokens[i]);
+    }
     choice.tokens = NULL;
     free_transcript(&log);
     return choice;
