@@ -23,11 +23,10 @@ typedef struct kl_sequence {
     bool running;
     int32_t computed; /* positions whose keys and values are in `pages` */
     int32_t page_count;
-    int32_t published; /* leading pages that have been through the prefix cache */
-    kl_prefix prefix;  /* what those pages hold */
-    int32_t
-        pages_needed; /* while waiting: the free pages that its last try to start would have used */
-    int32_t awaited;  /* while waiting: the leading pages that it has stood aside for */
+    int32_t published;    /* leading pages that have been through the prefix cache */
+    kl_prefix prefix;     /* what those pages hold */
+    int32_t pages_needed; /* while waiting: the free pages that its last try to start called for */
+    int32_t awaited;      /* while waiting: the leading pages that it has stood aside for */
     TAILQ_ENTRY(kl_sequence) link;
 } kl_sequence;
 

@@ -21,15 +21,15 @@ def test_the_shared_library_exports_exactly_what_the_header_declares(build):
 
 def test_the_example_continues_a_text_as_transformers_does(build, smollm2):
     prompt = "The three primary colors are"
-    tokenizer = AutoTokenizer.from_pretrained(smollm2)
-    model = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
-    inputs = tokenizer(prompt, return_tensors="pt")
-    tokens = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0]
-    expected = tokenizer.decode(tokens[inputs.input_ids.shape[1] :], skip_special_tokens=True)
-
     output = subprocess.check_output([build / "examples/generate", smollm2, prompt], text=True)
-    assert len(expected) > 20
-    assert output == expected + "\n"
+
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    generated = tokenizer.encode(output.removesuffix("\n"))
+    assert len(generated) == 32
+    model = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(torch.tensor([tokenizer.encode(prompt) + generated[:-1]])).logits[0]
+    assert logits[-32:].argmax(-1).tolist() == generated
 
 
 def test_the_example_reports_a_missing_model(build, tmp_path):

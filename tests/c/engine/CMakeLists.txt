@@ -21,9 +21,14 @@ foreach(function malloc calloc realloc reallocarray aligned_alloc strdup mmap)
   target_link_options(test_allocation PRIVATE -Wl,--wrap=${function})
 endforeach()
 
-keel_add_test(test_no_drift SOURCES workload.c LIBRARIES engine_harness)
-add_test(NAME test_no_drift_hopper COMMAND test_no_drift --numerics hopper --rounds 1)
-set_tests_properties(test_no_drift_hopper PROPERTIES TIMEOUT 300)
+# Sanitizers slow the scalar arithmetic severalfold, and the replay of `hopper` most of all.
+if(KEEL_SANITIZE)
+  set(fewer_rounds --rounds 2)
+else()
+  add_test(NAME test_no_drift_hopper COMMAND test_no_drift --numerics hopper --rounds 1)
+  set_tests_properties(test_no_drift_hopper PROPERTIES TIMEOUT 300)
+endif()
+keel_add_test(test_no_drift SOURCES workload.c LIBRARIES engine_harness ARGUMENTS ${fewer_rounds})
 foreach(numerics portable hopper)
   add_test(NAME test_no_drift_cuda_${numerics}
     COMMAND test_no_drift --device cuda --numerics ${numerics})
