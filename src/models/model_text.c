@@ -1,12 +1,12 @@
 #include "models/model_text.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/thread.h"
 #include "text/tokenizer.h"
 
 struct kl_model_text {
@@ -61,10 +61,7 @@ keel_status kl_model_text_start(const char *folder, int32_t vocabulary_size, kl_
         return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", folder, strerror(errno));
     }
     if (!kl_tokenizer_exists(folder)) return KEEL_OK;
-    const int cause = pthread_create(&created->thread, NULL, load_tokenizer, created);
-    if (cause) {
-        return KL_FAIL(error, KEEL_OUT_OF_MEMORY, "cannot start a thread: %s", strerror(cause));
-    }
+    KL_TRY(kl_thread_start(&created->thread, load_tokenizer, created, error));
     created->must_join = true;
     return KEEL_OK;
 }

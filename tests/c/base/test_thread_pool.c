@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/pool.h"
+#include "base/thread.h"
 #include "support/testing.h"
 
 enum { MOST_TASKS = 100, MOST_THREADS = 9 };
@@ -96,11 +97,29 @@ static void threads_inherit_neither_rounding_nor_signals(void **state) {
     kl_pool_destroy(pool);
 }
 
+static void *read_signal_mask(void *mask) {
+    pthread_sigmask(SIG_SETMASK, NULL, mask);
+    return NULL;
+}
+
+static void a_lone_thread_blocks_signals_and_its_starter_does_not(void **state) {
+    (void)state;
+    pthread_t thread;
+    sigset_t theirs, ours;
+    keel_error error;
+    assert_ok(kl_thread_start(&thread, read_signal_mask, &theirs, &error));
+    pthread_join(thread, NULL);
+    read_signal_mask(&ours);
+    assert_true(sigismember(&theirs, SIGTERM));
+    assert_false(sigismember(&ours, SIGTERM));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_runs_once),
         cmocka_unit_test(a_held_up_threads_share_goes_to_the_others),
         cmocka_unit_test(threads_inherit_neither_rounding_nor_signals),
+        cmocka_unit_test(a_lone_thread_blocks_signals_and_its_starter_does_not),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

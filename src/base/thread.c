@@ -1,0 +1,17 @@
+#include "base/thread.h"
+
+#include <signal.h>
+#include <string.h>
+
+#include "base/error.h"
+
+keel_status kl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument,
+                            keel_error *error) {
+    sigset_t all, saved;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &saved);
+    const int cause = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &saved, NULL);
+    if (!cause) return KEEL_OK;
+    return KL_FAIL(error, KEEL_OUT_OF_MEMORY, "cannot start a thread: %s", strerror(cause));
+}

@@ -1,0 +1,14 @@
+/* Starting a thread of the library's own. */
+#ifndef KEEL_BASE_THREAD_H
+#define KEEL_BASE_THREAD_H
+
+#include <pthread.h>
+
+#include "keel.h"
+
+/* The thread blocks every signal, so that the host's signals go to the host's threads. It inherits
+ * the caller's floating-point environment. */
+keel_status kl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument,
+                            keel_error *error);
+
+#endif
