@@ -10,7 +10,8 @@ enum { LARGEST_OPTIONS = 4096 };
 keel_status kl_copy_options(void *ours, size_t our_size, const void *theirs, keel_error *error) {
     size_t their_size;
     memcpy(&their_size, theirs, sizeof their_size);
-    if (their_size < sizeof their_size || their_size > LARGEST_OPTIONS) {
+    /* The sizeof a pointer to the struct would cover only `size`, and drop every option. */
+    if (their_size <= sizeof their_size || their_size > LARGEST_OPTIONS) {
         return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "size",
                              "set the struct's size field to its sizeof; it is %zu", their_size);
     }

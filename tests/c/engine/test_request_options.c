@@ -213,6 +213,8 @@ static void test_newer_structs_work_unless_they_set_a_new_option(void **state) {
     assert_int_equal(refusal_of(engine, &options.known).status, KEEL_UNSUPPORTED);
     options.known.size = 0;
     expect_refusal(engine, &options.known, "size", "sizeof");
+    options.known.size = sizeof(keel_request_options *);
+    expect_refusal(engine, &options.known, "size", "sizeof");
 
     struct {
         keel_engine_stats known;
