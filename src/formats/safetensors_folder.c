@@ -15,6 +15,15 @@ static bool is_mapped(const kl_weights *weights, const kl_path *path) {
     return false;
 }
 
+/* Saving a model whole over its shards can leave their index behind. */
+static keel_status refuse_missing_shard(const char *folder, const char *index, const char *shard,
+                                        keel_error *error) {
+    const kl_path single = kl_path_join(folder, SINGLE_FILE);
+    return KL_FAIL(error, KEEL_BAD_FILE, "%s: the shard %s is missing; download it again%s", index,
+                   shard,
+                   kl_path_exists(single.text) ? ", or delete this index to use " SINGLE_FILE : "");
+}
+
 static keel_status read_shards(kl_weights *weights, const char *folder, json_t *weight_map,
                                keel_error *error) {
     const char *index = weights->listing.text, *name;
@@ -35,10 +44,7 @@ static keel_status read_shards(kl_weights *weights, const char *folder, json_t *
         if (++shard_count > MAX_SHARDS) {
             return KL_FAIL(error, KEEL_UNSUPPORTED, "%s: more than %d shards", index, MAX_SHARDS);
         }
-        if (!kl_path_exists(path.text)) {
-            return KL_FAIL(error, KEEL_BAD_FILE, "%s: the shard %s is missing; download it again",
-                           index, shard);
-        }
+        if (!kl_path_exists(path.text)) return refuse_missing_shard(folder, index, shard, error);
         KL_TRY(kl_safetensors_read_file(weights, path.text, error));
     }
     return kl_weights_sort(weights, error);

@@ -55,6 +55,8 @@ static void shards_equal_the_whole_and_strays_are_not_read(void **state) {
     expect_warning(actual, SINGLE ": not read");
     keel_model_close(actual);
     keel_model_close(expected);
+    remove_file(&sharded, SHARD_2);
+    expect_refusal(sharded.text, KEEL_BAD_FILE, SHARD_2, "delete this index to use " SINGLE);
     tiny_model_remove(&sharded);
     tiny_model_remove(&single);
 }
