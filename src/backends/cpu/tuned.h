@@ -31,7 +31,8 @@ typedef struct kl_query_block {
 typedef struct kl_tuned {
     const kl_cpu *cpu;
     const kl_cpu_kernels *kernels;
-    void **packed; /* [ops]: each op's weight, or NULL if it is read from the file */
+    void **packed;         /* [ops]: each op's weight, or NULL if it is read from the file */
+    int32_t *piece_counts; /* [ops]: the tasks that pack each op's weight */
     float *buffers[KL_MAX_BUFFERS]; /* [rows][stride]; the head's has logit_rows rows */
     size_t strides[KL_MAX_BUFFERS];
     kl_workspace *workspaces; /* [threads] */
@@ -52,7 +53,7 @@ static inline float *kl_tuned_row(const kl_tuned *self, int32_t buffer, int32_t 
 }
 
 void kl_tuned_lay_out_weights(kl_tuned *self, kl_arena *arena);
-void kl_tuned_load_weights(const kl_tuned *self);
+void kl_tuned_load_weights(kl_tuned *self);
 
 /* Runs the MATMUL `op` and those that fuse with it, none from `end` on, and gives the op after
  * them. The rows are read from `first_input` on and written from row 0. */
