@@ -84,10 +84,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("llama_batched_bench", type=Path, help="llama.cpp's program of that name")
+    parser.add_argument("llama_batched_bench", help="llama.cpp's program of that name")
     parser.add_argument("folder", type=Path, help="the model for Keel")
     parser.add_argument("gguf", type=Path, help="the model for llama.cpp")
-    parser.add_argument("--keel", type=Path, default=Path(__file__).parent.parent / "build/keel")
+    parser.add_argument("--keel", default=Path(__file__).parent.parent / "build/keel")
     parser.add_argument("--cpu-isa", default="auto", help="for Keel; build llama.cpp to match")
     parser.add_argument("--flash-attention", choices=["on", "off"], default="off", help="llama.cpp")
     parser.add_argument("--threads", type=positive, default=len(os.sched_getaffinity(0)))

@@ -11,7 +11,7 @@ typedef void kl_task(void *job, int32_t task, int32_t thread);
 
 /* `size` counts the thread that will call kl_pool_run. The pool's own threads block all signals
  * and compute in the default floating-point environment. */
-keel_status kl_pool_create(int32_t size, kl_pool **pool, keel_error *error);
+keel_status kl_pool_create(int32_t size, kl_pool **created, keel_error *error);
 void kl_pool_destroy(kl_pool *pool);
 
 /* Runs tasks 0 to count - 1 and returns when all are done. A thread tends to get consecutive

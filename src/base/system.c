@@ -153,18 +153,20 @@ static uint64_t memory_limit_2(const char *folder) {
                    left_of(read_number(folder, "memory.current", "", 0), cache));
 }
 
-static uint64_t left_of_resource(const char *root, int resource, const char *usage_key) {
-    struct rlimit limit;
-    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return UNLIMITED;
-    return left_of(limit.rlim_cur, read_number(root, "proc/self/status", usage_key, 0) * KIBIBYTE);
+static uint64_t left_of_rlimit(const char *root, rlim_t limit, const char *usage_key) {
+    if (limit == RLIM_INFINITY) return UNLIMITED;
+    return left_of(limit, read_number(root, "proc/self/status", usage_key, 0) * KIBIBYTE);
 }
 
 size_t kl_probe_memory(const char *root) {
+    struct rlimit space = {RLIM_INFINITY, RLIM_INFINITY}, data = space;
+    getrlimit(RLIMIT_AS, &space);
+    getrlimit(RLIMIT_DATA, &data);
     const uint64_t limits[] = {
         read_number(root, "proc/meminfo", "MemAvailable:", UNLIMITED / KIBIBYTE) * KIBIBYTE,
         least_of_cgroups(root, "memory", memory_limit_1, memory_limit_2),
-        left_of_resource(root, RLIMIT_AS, "VmSize:"),
-        left_of_resource(root, RLIMIT_DATA, "VmData:"),
+        left_of_rlimit(root, space.rlim_cur, "VmSize:"),
+        left_of_rlimit(root, data.rlim_cur, "VmData:"),
     };
     uint64_t least = UNLIMITED;
     for (size_t i = 0; i < KL_COUNT(limits); i++) least = KL_MIN(least, limits[i]);

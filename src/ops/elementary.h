@@ -1,5 +1,6 @@
 /* Keel's own double-precision functions, for constants and logprobs. The C library's differ in
- * their last bits from one system to the next. These are within a few units in the last place. */
+ * their last bits from one system to the next. kl_log and kl_exp are within 4 units in the last
+ * place; kl_pow's error grows with |y log x|, to about 11 for a rotary base of a million. */
 #ifndef KEEL_OPS_ELEMENTARY_H
 #define KEEL_OPS_ELEMENTARY_H
 

@@ -28,8 +28,13 @@ typedef struct schedule {
     int32_t read_every; /* the other positions have no readout */
 } schedule;
 
+static size_t logits_before(const workload *work, int32_t sequence, int32_t position) {
+    for (int32_t i = 0; i < sequence; i++) position += work->lengths[i];
+    return (size_t)position * (size_t)work->vocabulary;
+}
+
 static float *logits_at(const workload *work, float *all, int32_t sequence, int32_t position) {
-    return all + (size_t)(sequence * MOST_TOKENS + position) * (size_t)work->vocabulary;
+    return all + logits_before(work, sequence, position);
 }
 
 static kl_backend *open_backend(const workload *work, const schedule *plan) {
@@ -81,8 +86,7 @@ static bool run_step(kl_backend *backend, const workload *work, const schedule *
 }
 
 static float *run_schedule(const workload *work, schedule plan) {
-    float *logits =
-        test_allocate((size_t)SEQUENCES * MOST_TOKENS, (size_t)work->vocabulary * sizeof *logits);
+    float *logits = test_allocate(logits_before(work, SEQUENCES, 0), sizeof *logits);
     kl_backend *backend = open_backend(work, &plan);
     for (int32_t start = 0; run_step(backend, work, &plan, start, logits);) start += plan.chunk;
     backend->methods->destroy(backend);

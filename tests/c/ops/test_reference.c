@@ -34,8 +34,9 @@ static double operand(float value, kl_numerics numerics) {
 /* The error of a chain of `count` products. A tensor core's step truncates 17 terms to half a
  * rounding each, and their sum to two. */
 static double chain_error(int32_t count, kl_numerics numerics) {
-    if (numerics == KL_HOPPER) return KL_CEIL_DIV(count, KL_TENSOR_CORE_STEP) * 10.5 * ROUNDING;
-    return (KL_MIN(count, KL_MATMUL_RUN) + KL_CEIL_DIV(count, KL_MATMUL_RUN)) * ROUNDING;
+    const int32_t steps = KL_CEIL_DIV(count, KL_TENSOR_CORE_STEP);
+    const int32_t additions = KL_MIN(count, KL_MATMUL_RUN) + KL_CEIL_DIV(count, KL_MATMUL_RUN);
+    return (numerics == KL_HOPPER ? steps * 10.5 : additions) * ROUNDING;
 }
 
 /* ---- Matmul ---- */

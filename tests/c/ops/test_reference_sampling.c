@@ -68,11 +68,13 @@ static void check_distribution(const float *logits, kl_sampling how, const kl_lo
                                const double *probabilities) {
     const double margin = 2e-6;
     double below = 0;
-    for (int32_t token = 0; token < VOCABULARY; below += probabilities[token++]) {
+    for (int32_t token = 0; token < VOCABULARY; token++) {
+        const double start = below;
+        below += probabilities[token];
         if (probabilities[token] < 4 * margin) continue;
-        how.random = (uint64_t)((below + margin) * 0x1p64);
+        how.random = (uint64_t)((start + margin) * 0x1p64);
         assert_int_equal(sample_of(logits, &how, edits).token, token);
-        how.random = (uint64_t)((below + probabilities[token] - margin) * 0x1p64);
+        how.random = (uint64_t)((below - margin) * 0x1p64);
         assert_int_equal(sample_of(logits, &how, edits).token, token);
     }
     how.random = 0;
