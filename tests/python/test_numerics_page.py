@@ -23,7 +23,7 @@ VOCABULARY = 101
 PINNED = {
     "keel-portable-v1": {
         "qwen3": "de6c3180259a98d6",
-        "qwen2": "ce46878ae52c4052",
+        "qwen2": "09aa497a7f9868fa",
         "llama3": "8b0eeeb2465347cb",
         "loud": "80a953622ff2de3d",
         "mscale": "db79e1b912d74801",
@@ -31,7 +31,7 @@ PINNED = {
     },
     "keel-hopper-v1": {
         "qwen3": "4bc0c6f90aec782a",
-        "qwen2": "650653c4594e6f13",
+        "qwen2": "80c54b77360936c2",
         "llama3": "266c266975503759",
         "loud": "3a4d6da4940fb961",
         "mscale": "af893b2692060eed",
@@ -56,7 +56,7 @@ MODELS = {
     "qwen2": {
         "family": "qwen2",
         "dtype": "F16",
-        "sizes": (2093, 139, 6, 2, 6),
+        "sizes": (2099, 139, 6, 2, 6),
         "rope": {"rope_theta": 1e4, "rope_type": "default"},
         "prompt": 29,
         "config": {"num_hidden_layers": 1},
