@@ -210,6 +210,7 @@ int command_batch(int argc, char **argv) {
     if (!line_reader_open(&reader, operands[1], OPENAI_MAX_BODY_BYTES)) return EXIT_BAD_INPUT;
     session opened;
     int status = session_open(&opened, operands[0], &options);
+    if (status == EXIT_OK) status = check_chat_template(opened.model);
     if (status == EXIT_OK) status = run_batch(&opened, operands[0], &defaults, &reader);
     session_close(&opened);
     line_reader_close(&reader);

@@ -203,7 +203,8 @@ int command_inspect(int argc, char **argv) {
     keel_model *model;
     int status = open_model(facts.name, &model);
     if (status != EXIT_OK) return status;
-    status = gather_facts(model, settings.max_model_len, &facts);
+    status = check_chat_template(model);
+    if (status == EXIT_OK) status = gather_facts(model, settings.max_model_len, &facts);
     if (status == EXIT_OK) status = print_facts(&facts, settings.json);
     keel_model_close(model);
     return status;

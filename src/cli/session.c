@@ -56,6 +56,13 @@ int open_model(const char *name, keel_model **model) {
     return status == KEEL_OK ? EXIT_OK : report_error(&error);
 }
 
+int check_chat_template(keel_model *model) {
+    const keel_chat_template *chat_template;
+    keel_error error;
+    bool damaged = keel_model_get_chat_template(model, &chat_template, &error) == KEEL_BAD_FILE;
+    return damaged ? report_error(&error) : EXIT_OK;
+}
+
 int session_open(session *opened, const char *name, const keel_options *options) {
     *opened = (session){0};
     int status = open_model(name, &opened->model);

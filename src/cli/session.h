@@ -18,6 +18,10 @@ typedef struct session {
 /* Opens a folder or a Hugging Face name. Reports any failure and returns an exit status. */
 int open_model(const char *name, keel_model **model);
 
+/* Reports a damaged template and returns an exit status. A model with none, or with one that Keel
+ * does not support, passes, since it can still complete texts. */
+int check_chat_template(keel_model *model);
+
 /* As open_model, and starts an engine and prints the warnings of both. */
 int session_open(session *opened, const char *name, const keel_options *options);
 void session_close(session *opened);

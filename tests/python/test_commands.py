@@ -8,12 +8,20 @@ import select
 import shutil
 
 import pytest
-from program import CONTEXT, TIMEOUT, VOCABULARY, keel, write_scripted_model
+from program import CONTEXT, TEMPLATE, TIMEOUT, VOCABULARY, keel, write_scripted_model
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 COMMANDS = ["run", "batch", "tokenize", "bench", "inspect", "pull"]
 GREEDY = "--temperature=0"
+MODEL_FILES = [
+    "model.safetensors",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
 
 
 def test_help_and_version(build):
@@ -59,9 +67,10 @@ def test_bad_usage(build, scripted, arguments, message):
     assert result.stdout == ""
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("name", MODEL_FILES)
 def test_a_cut_file_stops_start_up(build, scripted, tmp_path, name):
     model = shutil.copytree(scripted, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
     (model / name).write_bytes((model / name).read_bytes()[:-9])
     for arguments in [["run", model, "hi"], ["batch", model, "-"], ["inspect", model]]:
         assert name in keel(build, *arguments, status=2).stderr
@@ -107,6 +116,7 @@ def test_run_says_what_a_model_lacks(build, tmp_path):
     model = write_scripted_model(tmp_path)
     (model / "tokenizer_config.json").write_text("{}")
     assert "--raw" in keel(build, "run", model, "hi", status=2).stderr
+    assert "choices" in keel(build, "batch", model, "-", stdin='{"prompt": "a"}').stdout
     model = write_scripted_model(tmp_path / "ids", tokenizer=False)
     assert "no tokenizer" in keel(build, "run", model, "hi", status=2).stderr
 
