@@ -68,6 +68,8 @@ int session_open(session *opened, const char *name, const keel_options *options)
     int status = open_model(name, &opened->model);
     if (status != EXIT_OK) return status;
     const keel_model_info *info = keel_model_get_info(opened->model);
+    report("%s: %s, context %d, rotary %s", name, info->architecture, info->context_length,
+           info->rotary);
     for (size_t i = 0; i < info->warning_count; i++) report("warning: %s", info->warnings[i]);
 
     keel_error error;

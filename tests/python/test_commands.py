@@ -84,7 +84,8 @@ def test_run(build, scripted):
     plain = keel(build, "run", scripted, "hi", GREEDY, "--device=cpu", "--max_num_seqs", 1)
     assert plain.stdout == "Hello there\n"
     summary = r"keel: cpu \(.+\), numerics portable v\d+, seed \d+: \d+ tokens in, 3 out at .+/s\n"
-    assert re.fullmatch(summary, plain.stderr)
+    opening = f"keel: {scripted}: llama, context {CONTEXT}, rotary plain, theta 10000\n"
+    assert re.fullmatch(re.escape(opening) + summary, plain.stderr)
     piped = keel(build, "run", scripted, GREEDY, stdin="\ufeffhi\r\n")
     assert (piped.stdout, tokens_in(piped.stderr)) == (plain.stdout, tokens_in(plain.stderr))
     briefed = keel(build, "run", scripted, GREEDY, "--system", "abc", "--", "-i")
@@ -197,6 +198,17 @@ def test_inspect(build, tmp_path):
     assert facts["kv_bytes"] == 100 * 2 * facts["head_size"] * 2  # keys and values in 16 bits
     assert (facts["eos_tokens"], facts["sampling"]["top_p"]) == ([5, 6], 0.8)
     assert facts["rotary"] in keel(build, "inspect", model).stdout
+
+
+@pytest.mark.parametrize("section", ["rope_scaling", "rope_parameters"])
+def test_the_rotary_settings_are_logged(build, tmp_path, section):
+    model = write_scripted_model(tmp_path)
+    config = json.loads((model / "config.json").read_text())
+    config[section] = {"rope_type": "linear", "factor": 3.5}
+    (config if section == "rope_scaling" else config[section])["rope_theta"] = 500000
+    (model / "config.json").write_text(json.dumps(config))
+    opening = keel(build, "batch", model, "-").stderr.splitlines()[0]
+    assert all(part in opening for part in ["linear", "3.5", "500000"])
 
 
 def test_warnings_reach_the_user(build, tmp_path):
