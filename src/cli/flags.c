@@ -46,6 +46,18 @@ const char *flag_positive(const char *text, void *value) {
     return read_integer(text, 1, value) ? NULL : "a whole number from 1 to 2147483647";
 }
 
+const char *flag_tokens(const char *text, void *value) {
+    char *end;
+    long long number = strtoll(text, &end, 10);
+    int32_t unit = *end == 'k' ? 1000 : *end == 'K' ? 1024 : 1;
+    if (unit > 1) end++;
+    if (*end || number < 1 || number > INT32_MAX / unit) {
+        return "a whole number from 1 to 2147483647, such as 8192 or 8K";
+    }
+    *(int32_t *)value = (int32_t)number * unit;
+    return NULL;
+}
+
 static bool read_float(const char *text, float *value) {
     char *end;
     *value = strtof(text, &end);
@@ -114,6 +126,10 @@ static const flag *find_flag(const command_syntax *syntax, const char *argument,
             }
             suggestion_consider(&search, entry->name);
         }
+    }
+    if (strchr(name, ' ')) {
+        exit_with_mistake(
+            syntax, "'%s' is not an option; put -- before text that starts with a dash", argument);
     }
     if (!search.best) exit_with_mistake(syntax, "unknown option %.*s", length, argument);
     exit_with_mistake(syntax, "unknown option %.*s; did you mean --%s?", length, argument,

@@ -15,6 +15,7 @@ flag_reader flag_off;      /* bool */
 flag_reader flag_text;     /* const char * */
 flag_reader flag_count;    /* int32_t, from 0 */
 flag_reader flag_positive; /* int32_t, from 1 */
+flag_reader flag_tokens;   /* int32_t, from 1; as in vLLM, 8k is 8,000 and 8K is 8,192 */
 flag_reader flag_number;   /* float, from 0 */
 flag_reader flag_fraction; /* float, above 0 and at most 1 */
 

@@ -14,7 +14,7 @@ typedef struct inspect_settings {
 } inspect_settings;
 
 static const flag inspect_flags[] = {
-    {"max-model-len", "N", flag_positive, offsetof(inspect_settings, max_model_len),
+    {"max-model-len", "N", flag_tokens, offsetof(inspect_settings, max_model_len),
      "tokens to size the KV for (default: the model's)"},
     {"json", NULL, flag_on, offsetof(inspect_settings, json), "print JSON"},
     {0},

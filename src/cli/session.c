@@ -13,6 +13,11 @@ static const char *flag_seed(const char *text, void *value) {
     return openai_parse_seed(text, &seed->value) ? NULL : "a whole number from -2^63 to 2^64 - 1";
 }
 
+/* As in a request, -1 means the same as 0. */
+static const char *flag_top_k(const char *text, void *value) {
+    return flag_count(strcmp(text, "-1") == 0 ? "0" : text, value);
+}
+
 #define ENGINE(member) offsetof(keel_options, member)
 #define SAMPLING(member) offsetof(openai_defaults, member)
 
@@ -21,10 +26,10 @@ const flag engine_flags[] = {
     {"numerics", "NAME", flag_text, ENGINE(numerics), "auto, portable or hopper"},
     {"cpu-isa", "NAME", flag_text, ENGINE(cpu_isa), "auto, scalar, avx2 or avx512"},
     {"threads", "N", flag_positive, ENGINE(threads), "CPU threads (default: all that may be used)"},
-    {"max-model-len", "N", flag_positive, ENGINE(max_model_len),
+    {"max-model-len", "N", flag_tokens, ENGINE(max_model_len),
      "tokens in one sequence (default: the model's)"},
     {"max-num-seqs", "N", flag_positive, ENGINE(max_num_seqs), "sequences that run at once"},
-    {"max-num-batched-tokens", "N", flag_positive, ENGINE(max_num_batched_tokens),
+    {"max-num-batched-tokens", "N", flag_tokens, ENGINE(max_num_batched_tokens),
      "tokens in one step"},
     {"block-size", "N", flag_positive, ENGINE(block_size), "tokens in one KV page"},
     {"num-blocks", "N", flag_positive, ENGINE(num_blocks), "KV pages in the pool"},
@@ -42,7 +47,7 @@ const flag sampling_flags[] = {
     {"max-tokens", "N", flag_count, SAMPLING(max_tokens), "the most tokens in a reply"},
     {"temperature", "X", flag_number, SAMPLING(temperature), "0 is greedy (default: the model's)"},
     {"top-p", "X", flag_fraction, SAMPLING(top_p), "1 is off (default: the model's)"},
-    {"top-k", "N", flag_count, SAMPLING(top_k), "0 is off (default: the model's)"},
+    {"top-k", "N", flag_top_k, SAMPLING(top_k), "0 or -1 is off (default: the model's)"},
     {"seed", "N", flag_seed, SAMPLING(seed), "makes sampling repeat (default: a fresh one)"},
     {0},
 };

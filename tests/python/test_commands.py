@@ -50,6 +50,9 @@ def test_help_and_version(build):
         ("run MODEL --top-p 1.5", "--top-p must be"),
         ("run MODEL --temperature nan", "--temperature must be"),
         ("run MODEL --threads 2x", "--threads must be"),
+        ("run MODEL --top-k -2", "--top-k must be"),
+        ("run MODEL --max-model-len K", "--max-model-len must be"),
+        ("run MODEL --max-model-len 4194305K", "--max-model-len must be"),
         ("run MODEL --raw --system s", "--system"),
         ("run MODEL hi --numerics abacus", "abacus"),
         ("run MODEL hi --max-model-len 200 --num-blocks 1", "--num-blocks"),
@@ -65,6 +68,20 @@ def test_bad_usage(build, scripted, arguments, message):
     result = keel(build, *words, status=2)
     assert message in result.stderr
     assert result.stdout == ""
+
+
+def test_a_prompt_that_starts_with_a_dash_gets_advice(build, scripted):
+    assert "put -- before" in keel(build, "run", scripted, "-5 plus 3?", status=2).stderr
+
+
+def test_flag_values_as_vllm_spells_them(build, tmp_path):
+    model = write_scripted_model(tmp_path, do_sample=True, top_k=1)
+    for text, length in [("2k", 2000), ("2K", 2048)]:
+        facts = json.loads(keel(build, "inspect", model, "--json", "--max-model-len", text).stdout)
+        assert facts["max_model_len"] == length
+    arguments = ["run", model, "q", "--raw", "--temperature=9", "--max-tokens=20", "--seed=1"]
+    off = keel(build, *arguments, "--top-k", -1).stdout
+    assert keel(build, *arguments, "--top-k", 0).stdout == off != keel(build, *arguments).stdout
 
 
 @pytest.mark.parametrize("name", MODEL_FILES)
