@@ -198,6 +198,8 @@ def test_tokenize(build, scripted, tmp_path):
         assert ("byte order mark" in result.stderr) == text.startswith("\ufeff")
     wrapped = keel(build, "tokenize", tmp_path, "--add-special-tokens", stdin="a")
     assert json.loads(wrapped.stdout) == tokenizer.encode("a").ids
+    mistaken = keel(build, "tokenize", tmp_path / "tokenizer.json", status=2)
+    assert "give the folder" in mistaken.stderr
     for encoding, cause in [("utf-16", "UTF-16"), ("cp1252", "UTF-8")]:
         refused = keel(build, "tokenize", tmp_path, stdin="café".encode(encoding), status=2)
         assert cause in refused.stderr

@@ -103,6 +103,10 @@ static keel_status read_tokenizer_json(keel_tokenizer *tokenizer, const char *pa
 }
 
 static keel_status read_folder(keel_tokenizer *tokenizer, const char *folder, keel_error *error) {
+    if (kl_path_exists(folder) && !has_file(folder, ".")) {
+        return KL_FAIL(error, KEEL_BAD_FILE,
+                       "%s: this is a file; give the folder that holds tokenizer.json", folder);
+    }
     const kl_path path = kl_path_join(folder, "tokenizer.json");
     const char *other = kl_path_exists(path.text) ? NULL : other_vocabulary(folder);
     if (other) {
