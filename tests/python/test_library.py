@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -23,7 +23,7 @@ def test_the_example_continues_a_text_as_transformers_does(build, smollm2):
     prompt = "The three primary colors are"
     output = subprocess.check_output([build / "examples/generate", smollm2, prompt], text=True)
 
-    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(smollm2)
     generated = tokenizer.encode(output.removesuffix("\n"))
     assert len(generated) == 32
     model = AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)

@@ -12,11 +12,21 @@ EXACT = {"logprobs": True, "return_token_ids": True, "return_logits_hash": True,
 
 @pytest.fixture(scope="module")
 def tokenizer(smollm2):
-    return transformers.AutoTokenizer.from_pretrained(smollm2)
+    """Follows tokenizer.json, which AutoTokenizer would rebuild without its Digits step."""
+    return transformers.PreTrainedTokenizerFast.from_pretrained(smollm2)
 
 
 def cached(answer):
     return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_digits_are_split_as_the_file_says(build, smollm2, tokenizer):
+    text = "a  1"
+    expected = tokenizer.encode(text)
+    assert transformers.AutoTokenizer.from_pretrained(smollm2).encode(text) != expected
+    assert json.loads(keel(build, "tokenize", smollm2, stdin=text).stdout) == expected
+    (answer,) = batch(build, smollm2, [{"prompt": text, "max_tokens": 0, "return_token_ids": True}])
+    assert answer["choices"][0]["prompt_token_ids"] == expected
 
 
 def test_greedy_chat_equals_transformers(build, smollm2, tokenizer):
