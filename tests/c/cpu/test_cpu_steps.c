@@ -162,6 +162,9 @@ static void any_schedule(void **state) {
 }
 
 static void more_readouts_than_the_head_takes_at_once(void **state) {
+#if defined(__SANITIZE_THREAD__)
+    skip(); /* millions of logits by the reference take too long */
+#endif
     const char *isa = isa_of(state)->name;
     tiny_model model = narrow_model();
     model.hidden = 2, model.vocabulary = 160000;
