@@ -1,8 +1,9 @@
 #include "engine/request_options.h"
 
 #include <float.h>
-#include <stdlib.h>
 #include <string.h>
+#include <time.h>
+#include <unistd.h>
 #include <utf8proc.h>
 
 #include "base/error.h"
@@ -14,11 +15,16 @@
 
 static const float LARGEST_BIAS = 100;
 
-/* 53 bits, so that the seed survives a trip through any JSON reader. */
+/* 53 bits, so that the seed survives a trip through any JSON reader. A sandbox may withhold
+ * entropy, and keel_request_defaults cannot fail. */
 static uint64_t fresh_seed(void) {
     uint64_t seed;
-    arc4random_buf(&seed, sizeof seed);
-    return seed >> (64 - DBL_MANT_DIG);
+    if (getentropy(&seed, sizeof seed) != 0) {
+        struct timespec now;
+        timespec_get(&now, TIME_UTC);
+        seed = (uint64_t)now.tv_sec << 30 | (uint64_t)now.tv_nsec;
+    }
+    return seed % ((uint64_t)1 << DBL_MANT_DIG);
 }
 
 void keel_request_defaults(const keel_model *model, keel_request_options *options, size_t size) {
