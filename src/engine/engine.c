@@ -1,12 +1,12 @@
 #include "engine/engine.h"
 
-#include <signal.h>
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/float_mode.h"
 #include "base/options.h"
 #include "base/sizes.h"
+#include "base/thread.h"
 #include "models/model.h"
 
 /* ---- The engine's thread ---- */
@@ -62,22 +62,6 @@ static void *serve(void *argument) {
     keel_engine *engine = argument;
     while (kl_engine_turn(engine) || wait_for_mail(engine)) continue;
     return NULL;
-}
-
-/* The thread inherits our floating-point environment, and a mask that leaves the host's signals to
- * the host's threads. */
-static keel_status start_thread(keel_engine *engine, keel_error *error) {
-    sigset_t all, saved;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &saved);
-    const int failure = pthread_create(&engine->thread, NULL, serve, engine);
-    pthread_sigmask(SIG_SETMASK, &saved, NULL);
-    if (failure) {
-        return KL_FAIL(error, KEEL_OUT_OF_MEMORY, "cannot start the engine's thread: %s",
-                       strerror(failure));
-    }
-    engine->has_thread = true;
-    return KEEL_OK;
 }
 
 /* ---- Engines ---- */
@@ -137,7 +121,10 @@ keel_status keel_engine_create(keel_model *model, const keel_options *options, k
                                keel_error *error) {
     const fenv_t host_mode = kl_enter_default_float_mode();
     keel_status status = kl_engine_open(model, options, engine, error);
-    if (status == KEEL_OK) status = start_thread(*engine, error);
+    if (status == KEEL_OK) {
+        status = kl_thread_start(&(*engine)->thread, serve, *engine, error);
+        (*engine)->has_thread = status == KEEL_OK;
+    }
     kl_restore_float_mode(&host_mode);
     if (status != KEEL_OK) {
         keel_engine_destroy(*engine);
