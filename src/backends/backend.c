@@ -1,4 +1,6 @@
 /* Checks a caller's options and picks the device. */
+#include <string.h>
+
 #include "backends/gpu/gpu_backend.h"
 #include "backends/settings.h"
 #include "base/options.h"
