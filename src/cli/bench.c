@@ -1,5 +1,3 @@
-#include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "cli/bench_measure.h"
@@ -7,18 +5,7 @@
 #include "cli/progress.h"
 #include "cli/report.h"
 
-enum { LONGEST_LIST = 16, MOST_REPEATS = 100, WARM_UP_INPUT = 64, WARM_UP_OUTPUT = 4 };
-
-typedef struct number_list {
-    int32_t values[LONGEST_LIST];
-    size_t count;
-} number_list;
-
-typedef struct bench_settings {
-    number_list inputs, outputs, concurrencies;
-    int32_t repeats;
-    bool json;
-} bench_settings;
+enum { MOST_REPEATS = 100, FIGURE_WIDTH = 15 };
 
 static const char *const figure_names[FIGURE_COUNT] = {
     [PREFILL_RATE] = "prefill_tokens_per_second",
@@ -27,32 +14,13 @@ static const char *const figure_names[FIGURE_COUNT] = {
     [FIRST_TOKEN_LATENCY] = "time_to_first_token_ms",
 };
 
-static const char *flag_list(const char *text, void *value) {
-    number_list *list = value;
-    for (list->count = 0; list->count < LONGEST_LIST;) {
-        char *end;
-        long long number = strtoll(text, &end, 10);
-        if (number < 1 || number > INT32_MAX || (*end && *end != ',')) break;
-        list->values[list->count++] = (int32_t)number;
-        if (!*end) return NULL;
-        text = end + 1;
-    }
-    return "a positive whole number, or up to 16 with commas between, such as 1,4,32";
-}
-
 static const char *flag_repeats(const char *text, void *value) {
     bool valid = !flag_positive(text, value) && *(int32_t *)value <= MOST_REPEATS;
     return valid ? NULL : "a whole number from 1 to 100";
 }
 
-#define AT(member) offsetof(bench_settings, member)
-
-static const flag bench_flags[] = {
-    {"input-len", "N,...", flag_list, AT(inputs), "tokens in each prompt (default: 512)"},
-    {"output-len", "N,...", flag_list, AT(outputs), "new tokens for each (default: 128)"},
-    {"concurrency", "N,...", flag_list, AT(concurrencies), "requests at once (default: 1)"},
-    {"repeats", "N", flag_repeats, AT(repeats), "runs to take the median of (default: 3)"},
-    {"json", NULL, flag_on, AT(json), "print JSON"},
+static const flag repeat_flags[] = {
+    {"repeats", "N", flag_repeats, 0, "runs to take the median of (default: 3)"},
     {0},
 };
 
@@ -63,9 +31,9 @@ static int32_t largest(const number_list *list) {
 }
 
 /* Every request of the largest shape must be able to decode in the same step. */
-static bool check_capacity(const bench_settings *settings, const keel_runtime_info *runtime) {
-    long long concurrency = largest(&settings->concurrencies);
-    long long tokens = (long long)largest(&settings->inputs) + largest(&settings->outputs);
+static bool check_capacity(const bench_plan *plan, const keel_runtime_info *runtime) {
+    long long concurrency = largest(&plan->concurrencies);
+    long long tokens = (long long)largest(&plan->inputs) + largest(&plan->outputs);
     const struct {
         const char *flag;
         long long needed, present;
@@ -86,21 +54,9 @@ static bool check_capacity(const bench_settings *settings, const keel_runtime_in
 
 /* ---- Measuring ---- */
 
-static int compare_doubles(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *values, size_t count) {
-    qsort(values, count, sizeof *values, compare_doubles);
-    return (values[(count - 1) / 2] + values[count / 2]) / 2;
-}
-
 static int measure_shape(const session *opened, bench_shape shape, int32_t repeats,
                          uint64_t *random, double *figures) {
-    bench_shape warm_up = shape;
-    if (warm_up.input_length > WARM_UP_INPUT) warm_up.input_length = WARM_UP_INPUT;
-    if (warm_up.output_length > WARM_UP_OUTPUT) warm_up.output_length = WARM_UP_OUTPUT;
-    int status = bench_measure(opened, warm_up, random, figures);
+    int status = bench_measure(opened, bench_warm_up(shape), random, figures);
 
     double samples[FIGURE_COUNT][MOST_REPEATS];
     progress line = progress_start();
@@ -113,7 +69,8 @@ static int measure_shape(const session *opened, bench_shape shape, int32_t repea
     }
     progress_clear(&line);
     for (int i = 0; i < FIGURE_COUNT && status == EXIT_OK; i++) {
-        figures[i] = median(samples[i], (size_t)repeats);
+        sort_doubles(samples[i], (size_t)repeats);
+        figures[i] = percentile(samples[i], (size_t)repeats, 50);
     }
     return status;
 }
@@ -132,9 +89,7 @@ static void write_head(buffer *out, const char *name, const keel_runtime_info *r
 }
 
 static void write_result(buffer *out, bench_shape shape, const double *figures) {
-    buffer_comma(out);
-    buffer_format(out, "{\"input_len\":%d,\"output_len\":%d,\"concurrency\":%d", shape.input_length,
-                  shape.output_length, shape.concurrency);
+    bench_write_shape(out, shape);
     for (int i = 0; i < FIGURE_COUNT; i++) {
         buffer_key(out, figure_names[i]);
         buffer_float(out, (float)figures[i]);
@@ -150,46 +105,48 @@ static void print_head(const char *name, const keel_runtime_info *runtime, int32
 
 static void print_result(bench_shape shape, const double *figures) {
     printf("%6d%7d%12d", shape.input_length, shape.output_length, shape.concurrency);
-    for (int i = 0; i < FIGURE_COUNT; i++) {
-        if (isnan(figures[i])) {
-            printf("%15s", "-");
-        } else {
-            printf("%15.1f", figures[i]);
-        }
-    }
+    for (int i = 0; i < FIGURE_COUNT; i++) bench_print_figure(FIGURE_WIDTH, figures[i]);
     putchar('\n');
 }
 
-static int run_bench(const session *opened, const char *name, const bench_settings *settings) {
-    if (!check_capacity(settings, opened->runtime)) return EXIT_BAD_INPUT;
+static int run_bench(const session *opened, const char *name, const bench_plan *plan,
+                     int32_t repeats) {
+    if (!check_capacity(plan, opened->runtime)) return EXIT_BAD_INPUT;
     buffer json = {0};
-    write_head(&json, name, opened->runtime, settings->repeats);
-    if (!settings->json) print_head(name, opened->runtime, settings->repeats);
+    write_head(&json, name, opened->runtime, repeats);
+    if (!plan->json) print_head(name, opened->runtime, repeats);
 
-    const size_t loads = settings->concurrencies.count, outputs = settings->outputs.count;
     uint64_t random = 0;
     int status = EXIT_OK;
-    for (size_t i = 0; i < settings->inputs.count * outputs * loads && status == EXIT_OK; i++) {
-        bench_shape shape = {settings->inputs.values[i / loads / outputs],
-                             settings->outputs.values[i / loads % outputs],
-                             settings->concurrencies.values[i % loads]};
+    for (size_t i = 0; i < bench_shape_count(plan) && status == EXIT_OK; i++) {
+        bench_shape shape = bench_shape_at(plan, i);
         double figures[FIGURE_COUNT];
-        status = measure_shape(opened, shape, settings->repeats, &random, figures);
+        status = measure_shape(opened, shape, repeats, &random, figures);
         if (status != EXIT_OK) break;
         write_result(&json, shape, figures);
-        if (!settings->json) print_result(shape, figures);
+        if (!plan->json) print_result(shape, figures);
         if (!flush_output()) status = EXIT_FAILED;
     }
     buffer_text(&json, "]}");
-    if (status == EXIT_OK && settings->json && !print_line(&json)) status = EXIT_FAILED;
+    if (status == EXIT_OK && plan->json && !print_line(&json)) status = EXIT_FAILED;
     buffer_free(&json);
     return status;
 }
 
+static bool names_a_server(int argc, char **argv) {
+    for (int i = 0; i < argc && strcmp(argv[i], "--") != 0; i++) {
+        if (strcmp(argv[i], "--url") == 0 || strncmp(argv[i], "--url=", strlen("--url=")) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 int command_bench(int argc, char **argv) {
+    if (names_a_server(argc, argv)) return command_bench_url(argc, argv);
     keel_options options = {.size = sizeof options};
-    bench_settings settings = {
-        .inputs = {{512}, 1}, .outputs = {{128}, 1}, .concurrencies = {{1}, 1}, .repeats = 3};
+    bench_plan plan = bench_default_plan();
+    int32_t repeats = 3;
     const command_syntax syntax = {
         .name = "bench",
         .operands = {"MODEL"},
@@ -197,16 +154,19 @@ int command_bench(int argc, char **argv) {
             "Measures greedy requests on random prompts, for each combination of the three lists.\n"
             "Prefill is prompt tokens a second until every prompt is in. Decode is new tokens a\n"
             "second over all requests from then on. Both include scheduling and sampling.\n"
-            "--max-num-seqs defaults to the highest concurrency.\n",
-        .groups = {{"Options", bench_flags, &settings}, {"Engine", engine_flags, &options}},
+            "--max-num-seqs defaults to the highest concurrency.\n"
+            "To measure a server instead, see 'keel bench --url URL --help'.\n",
+        .groups = {{"Options", bench_plan_flags, &plan},
+                   {"Runs", repeat_flags, &repeats},
+                   {"Engine", engine_flags, &options}},
     };
     const char *name;
     parse_arguments(&syntax, argc, argv, &name);
-    if (!options.max_num_seqs) options.max_num_seqs = largest(&settings.concurrencies);
+    if (!options.max_num_seqs) options.max_num_seqs = largest(&plan.concurrencies);
 
     session opened;
     int status = session_open(&opened, name, &options);
-    if (status == EXIT_OK) status = run_bench(&opened, name, &settings);
+    if (status == EXIT_OK) status = run_bench(&opened, name, &plan, repeats);
     session_close(&opened);
     return status;
 }

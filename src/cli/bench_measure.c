@@ -18,12 +18,6 @@ typedef struct trial {
     _Atomic double all_in;   /* when the last request got its first token; 0 until then */
 } trial;
 
-/* Takes the high bits of Knuth's 64-bit linear congruential generator. */
-static int32_t random_below(uint64_t *state, int32_t limit) {
-    *state = *state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
-    return (int32_t)(((*state >> 32) * (uint64_t)limit) >> 32);
-}
-
 static void release_all(trial *run) {
     for (int32_t i = 0; i < run->shape.concurrency; i++) {
         keel_request_release(run->requests[i]);

@@ -2,11 +2,8 @@
 #ifndef KEEL_CLI_BENCH_MEASURE_H
 #define KEEL_CLI_BENCH_MEASURE_H
 
+#include "cli/bench_common.h"
 #include "cli/session.h"
-
-typedef struct bench_shape {
-    int32_t input_length, output_length, concurrency;
-} bench_shape;
 
 typedef enum bench_figure {
     PREFILL_RATE,        /* prompt tokens a second, until every prompt is in */
