@@ -104,6 +104,9 @@ typedef struct openai_service {
     openai_defaults defaults;
 } openai_service;
 
+/* Adds `system_fingerprint` to an object that already has a member. */
+void openai_write_fingerprint(buffer *out, const openai_service *service);
+
 /* ---- Calls ---- */
 
 /* Parses a JSON object within the limits above; NULL on failure. Half a surrogate pair becomes

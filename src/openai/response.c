@@ -33,18 +33,22 @@ static void write_seeds(buffer *out, const request *parsed) {
     buffer_text(out, "]");
 }
 
+void openai_write_fingerprint(buffer *out, const openai_service *service) {
+    const keel_runtime_info *runtime = keel_engine_get_info(service->engine);
+    buffer_format(out, ",\"system_fingerprint\":\"keel-%s-v%d\"", runtime->numerics,
+                  runtime->numerics_version);
+}
+
 /* Opens a response or a chunk. The first also says how to replay the call. */
 static void write_head(buffer *out, const openai_call *call, bool chunk, bool first) {
     const request *parsed = &call->request;
-    const keel_runtime_info *runtime = keel_engine_get_info(call->service->engine);
     const char *chat_object = chunk ? "chat.completion.chunk" : "chat.completion";
     buffer_text(out, "{");
     buffer_member(out, "id", call->id);
     buffer_member(out, "object", parsed->route == OPENAI_CHAT ? chat_object : "text_completion");
     buffer_format(out, ",\"created\":%" PRId64, call->created);
     buffer_member(out, "model", call->service->model_name);
-    buffer_format(out, ",\"system_fingerprint\":\"keel-%s-v%d\"", runtime->numerics,
-                  runtime->numerics_version);
+    openai_write_fingerprint(out, call->service);
     if (first) write_seeds(out, parsed);
     if (first && parsed->return_token_ids && parsed->route == OPENAI_CHAT) {
         write_ids(out, "prompt_token_ids", &parsed->prompts[0].ids);

@@ -24,6 +24,7 @@ static void write_model(buffer *out, const server *owner, const char *name) {
     buffer_comma(out);
     buffer_text(out, "{");
     buffer_member(out, "id", name);
+    openai_write_fingerprint(out, owner->service);
     buffer_format(out,
                   ",\"object\":\"model\",\"created\":%" PRId64
                   ",\"owned_by\":\"keel\",\"max_model_len\":%d}",

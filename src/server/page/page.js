@@ -468,7 +468,7 @@ async function connect() {
   try {
     const [model] = (await (await request("v1/models")).json()).data;
     byId("model").textContent = model.id;
-    byId("profile").textContent = model.system_fingerprint ?? "";
+    byId("profile").textContent = model.system_fingerprint;
     document.title = `${model.id} · Keel`;
     showError(null);
   } catch (error) {
