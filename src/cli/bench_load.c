@@ -69,12 +69,12 @@ static void start_request(load_run *run) {
         bench_stream_start(run->client, load->model, load->shape, run->prompt_random);
     run->sent++;
     if (stream) {
-        stream->arrived = load->rate ? run->next_arrival : seconds_now();
+        stream->arrived = load->rate > 0 ? run->next_arrival : seconds_now();
         run->running++;
     } else {
         count_failure(run->result, "out of memory");
     }
-    if (load->rate) {
+    if (load->rate > 0) {
         double uniform = (random_below(&run->arrival_random, INT32_MAX) + 0.5) / INT32_MAX;
         run->next_arrival -= log(uniform) / load->rate;
     }

@@ -74,14 +74,17 @@ static void read_line(bench_stream *stream, const char *line, double now) {
 }
 
 static void read_whole_lines(exchange *http) {
+    bench_stream *stream = (bench_stream *)http;
     const double now = seconds_now();
     char *line = http->received.data, *end = line + http->received.length;
-    for (char *next; (next = memchr(line, '\n', (size_t)(end - line))); line = next + 1) {
+    char *unread = line + stream->partial_line;
+    for (char *stop; (stop = memchr(unread, '\n', (size_t)(end - unread)));) {
         line[strcspn(line, "\r\n")] = '\0';
-        read_line((bench_stream *)http, line, now);
+        read_line(stream, line, now);
+        unread = line = stop + 1;
     }
-    http->received.length = (size_t)(end - line);
-    memmove(http->received.data, line, http->received.length);
+    http->received.length = stream->partial_line = (size_t)(end - line);
+    if (line != http->received.data) memmove(http->received.data, line, http->received.length);
 }
 
 bench_stream *bench_stream_start(bench_client *client, const char *model, bench_shape shape,
@@ -98,7 +101,7 @@ bench_stream *bench_stream_start(bench_client *client, const char *model, bench_
 bool bench_stream_end(bench_stream *stream) {
     /* Some servers finish in a chunk of its own, and others along with a token that has no text. */
     long long chunks = (long long)(stream->token_times.length / sizeof(double));
-    if (stream->bare_finish && chunks < stream->usage.output) {
+    if (stream->bare_finish > 0 && chunks < stream->usage.output) {
         note_token(stream, stream->bare_finish);
     }
     exchange *http = &stream->http;

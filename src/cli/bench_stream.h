@@ -10,10 +10,11 @@ typedef struct token_counts {
 } token_counts;
 
 typedef struct bench_stream {
-    exchange http;      /* first, so that a pointer to it is a pointer to the stream */
-    double arrived;     /* when the request was due, which its latencies count from */
-    buffer token_times; /* doubles: when each chunk with tokens in it came */
-    double bare_finish; /* when a finish reason came with no text; else 0 */
+    exchange http;       /* first, so that a pointer to it is a pointer to the stream */
+    double arrived;      /* when the request was due, which its latencies count from */
+    buffer token_times;  /* doubles: when each chunk with tokens in it came */
+    double bare_finish;  /* when a finish reason came with no text; else 0 */
+    size_t partial_line; /* bytes at the start of http.received that hold no line end */
     bool finished, has_usage;
     token_counts usage;
 } bench_stream;

@@ -60,7 +60,7 @@ static void write_figure(buffer *out, const char *name, double figure) {
 static void write_result(buffer *out, const bench_load *load, const load_result *result) {
     const token_counts *tokens = &result->tokens;
     bench_write_shape(out, load->shape);
-    write_figure(out, "request_rate", load->rate ? load->rate : NAN);
+    write_figure(out, "request_rate", load->rate > 0 ? load->rate : NAN);
     buffer_format(out, ",\"completed\":%d,\"failed\":%d", result->completed, result->failed);
     buffer_format(out, ",\"input_tokens\":%lld,\"output_tokens\":%lld,\"cached_tokens\":%lld",
                   tokens->input, tokens->output, tokens->cached);
@@ -81,7 +81,7 @@ static void write_result(buffer *out, const bench_load *load, const load_result 
 static void print_result(const bench_load *load, const load_result *result) {
     printf("\ninput %d, output %d", load->shape.input_length, load->shape.output_length);
     if (load->shape.concurrency) printf(", concurrency %d", load->shape.concurrency);
-    if (load->rate) printf(", %g arrivals a second", load->rate);
+    if (load->rate > 0) printf(", %g arrivals a second", load->rate);
     printf(": %d completed and %d failed in %.2f s\n", result->completed, result->failed,
            result->seconds);
     printf("  %.2f requests/s, %.1f input tokens/s, %.1f output tokens/s\n",
@@ -146,7 +146,7 @@ static bool warm_up(bench_client *client, const char *model, bench_shape shape, 
 
 static int32_t count_requests(const server_settings *settings, int32_t concurrency) {
     if (settings->requests) return settings->requests;
-    if (settings->rate) return REQUESTS_AT_A_RATE;
+    if (settings->rate > 0) return REQUESTS_AT_A_RATE;
     if (concurrency > INT32_MAX / REQUESTS_PER_STREAM) return INT32_MAX;
     int32_t count = REQUESTS_PER_STREAM * concurrency;
     return count < FEWEST_REQUESTS ? FEWEST_REQUESTS : count;
@@ -209,7 +209,7 @@ int command_bench_url(int argc, char **argv) {
         .groups = {{"Server", server_flags, &settings}, {"Options", bench_plan_flags, &plan}},
     };
     parse_arguments(&syntax, argc, argv, &settings.model);
-    if (!plan.concurrencies.values[0] && !settings.rate) plan.concurrencies.values[0] = 1;
+    if (!plan.concurrencies.values[0] && settings.rate == 0) plan.concurrencies.values[0] = 1;
 
     bench_client *client;
     buffer listed = {0};
