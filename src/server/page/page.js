@@ -277,10 +277,11 @@ class ReplyView {
   }
 
   add(choice) {
-    const scores = choice.logprobs?.content ?? [];
-    for (const score of scores) {
-      this.#addToken(score, choice.finish_reason === "stop" && score === scores.at(-1));
+    for (const score of choice.logprobs?.content ?? []) {
+      this.#held.push(score);
+      this.#addSpan(this.#decoder.decode(Uint8Array.from(score.bytes ?? []), { stream: true }));
     }
+    if (choice.finish_reason === "stop") this.#markEndToken();
     const { ids, seed, tokensPerSecond } = this.generation;
     this.part("text").append(choice.delta.content ?? "");
     this.part("count").textContent = counted(ids.length, "token");
@@ -299,22 +300,21 @@ class ReplyView {
     if (!finishReason) this.part("ending").textContent = error ? "Cut short by an error" : "Stopped";
   }
 
-  #addToken(score, endsReply) {
-    if (endsReply) this.#addSpan(this.#decoder.decode());
-    this.#held.push(score);
-    if (endsReply) this.#addSpan("end").classList.add("end");
-    else this.#addSpan(this.#decoder.decode(Uint8Array.from(score.bytes ?? []), { stream: true }));
+  // The token that ends a reply has a probability, but is no part of its text.
+  #markEndToken() {
+    const span = this.part("tokens").lastElementChild;
+    span?.replaceChildren("end");
+    span?.classList.add("end");
   }
 
   #addSpan(text) {
-    if (!text) return null;
+    if (!text) return;
     const probability = Math.exp(this.#held.reduce((sum, score) => sum + score.logprob, 0));
     const doubt = DOUBT_THRESHOLDS.filter((threshold) => probability < threshold).length;
     const span = element("span", `doubt-${doubt}`, text);
     span.tabIndex = this.part("tokens").firstChild ? -1 : 0;
     scoresOfSpan.set(span, this.#held.splice(0));
     this.part("tokens").append(span);
-    return span;
   }
 }
 
