@@ -113,7 +113,8 @@ static bool check_key(const char *key) {
 }
 
 static int serve_session(const server_options *options, const listener *listening,
-                         const session *opened, const char *name, const openai_defaults *defaults) {
+                         const session *opened, const openai_defaults *defaults) {
+    const char *name = options->model;
     if (options->model_names) name = json_string_value(json_array_get(options->model_names, 0));
     keel_error error;
     const keel_chat_template *chat_template;
@@ -131,7 +132,7 @@ static int serve_session(const server_options *options, const listener *listenin
     return outcome == SERVER_STOPPED ? EXIT_OK : EXIT_FAILED;
 }
 
-static int serve(serve_settings *settings, const char *model, const keel_options *engine_options,
+static int serve(serve_settings *settings, const keel_options *engine_options,
                  const openai_defaults *defaults) {
     server_options *options = &settings->server;
     if (options->api_key && !check_key(options->api_key)) return EXIT_BAD_INPUT;
@@ -146,9 +147,9 @@ static int serve(serve_settings *settings, const char *model, const keel_options
         return report_error(&error);
     }
     session opened;
-    int status = session_open(&opened, model, engine_options);
+    int status = session_open(&opened, options->model, engine_options);
     if (status == EXIT_OK) {
-        status = serve_session(options, &listening, &opened, model, defaults);
+        status = serve_session(options, &listening, &opened, defaults);
     } else {
         close(listening.socket);
     }
@@ -183,9 +184,8 @@ int command_serve(int argc, char **argv) {
                    {"Sampling, where a request does not say", sampling_flags, &defaults},
                    {"Engine", engine_flags, &engine_options}},
     };
-    const char *model;
-    parse_arguments(&syntax, argc, argv, &model);
-    int status = serve(&settings, model, &engine_options, &defaults);
+    parse_arguments(&syntax, argc, argv, &settings.server.model);
+    int status = serve(&settings, &engine_options, &defaults);
     json_decref(settings.server.model_names);
     json_decref(settings.server.allowed_origins);
     json_decref(settings.server.allowed_hosts);

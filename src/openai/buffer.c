@@ -75,9 +75,18 @@ bool is_control_character(int32_t character) {
     return (character >= 0 && character < 0x20) || (character >= 0x7f && character < 0xa0);
 }
 
+static bool is_plain_ascii(char byte) {
+    return byte >= ' ' && byte <= '~' && byte != '"' && byte != '\\';
+}
+
 void buffer_string(buffer *out, const char *text, size_t length) {
     buffer_text(out, "\"");
     for (size_t at = 0, size; at < length; at += size) {
+        for (size = 0; at + size < length && is_plain_ascii(text[at + size]);) size++;
+        if (size) {
+            buffer_append(out, text + at, size);
+            continue;
+        }
         int32_t character;
         size = read_character(text + at, length - at, &character);
         if (character < 0) {

@@ -60,15 +60,20 @@ static void place_prompt_scores(const request *parsed, reply_prompt *prompt) {
     }
 }
 
-static void start_choice(const request *parsed, reply_choice *choice) {
-    reply_prompt *prompt = choice->prompt;
+static void finish_prompt(const request *parsed, reply_prompt *prompt) {
     const buffer *echo = &prompt->source->text;
     prompt->text_characters = count_characters(echo->data, echo->length);
     if (parsed->echo && parsed->options.logprobs) {
         start_prompt_scores(prompt);
         place_prompt_scores(parsed, prompt);
     }
-    buffer_append(&choice->text, echo->data, echo->length);
+    prompt->heard = true;
+}
+
+static void start_choice(const request *parsed, reply_choice *choice) {
+    reply_prompt *prompt = choice->prompt;
+    if (!prompt->heard) finish_prompt(parsed, prompt);
+    buffer_append(&choice->text, prompt->source->text.data, prompt->source->text.length);
     choice->text_characters = choice->next_offset = prompt->text_characters;
     choice->logits_hash = prompt->logits_hash;
     choice->heard = true;

@@ -20,6 +20,7 @@ typedef struct reply_prompt {
     uint64_t logits_hash;
     size_t text_characters; /* of the echo */
     int32_t cached_tokens;
+    bool heard; /* one of its choices has been */
 } reply_prompt;
 
 typedef struct reply_choice {

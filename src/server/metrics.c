@@ -58,7 +58,7 @@ static void write_family(buffer *out, const char *name, const char *type, const 
 }
 
 static void write_single_values(buffer *out, const char *labels, const metrics *figures,
-                                keel_engine *engine, size_t connections) {
+                                keel_engine *engine, http_load load) {
     keel_engine_stats stats = {.size = sizeof stats};
     keel_engine_get_stats(engine, &stats);
     const struct {
@@ -80,7 +80,9 @@ static void write_single_values(buffer *out, const char *labels, const metrics *
         {"vllm:generation_tokens_total", "counter", "Generated tokens.",
          (double)stats.generated_tokens},
         {"keel:steps_total", "counter", "Steps of the engine.", (double)stats.steps},
-        {"keel:connections", "gauge", "Open connections.", (double)connections},
+        {"keel:connections", "gauge", "Open connections.", (double)load.connections},
+        {"keel:held_request_bytes", "gauge", "Bytes of large bodies that are not yet parsed.",
+         (double)load.held_bytes},
         {"keel:hang_ups_total", "counter", "Requests whose client left or stopped reading.",
          (double)figures->hang_ups},
     };
@@ -126,13 +128,13 @@ static void write_histogram(buffer *out, const char *labels, latency kind, const
 }
 
 void metrics_write(buffer *out, const metrics *figures, const openai_service *service,
-                   size_t connections) {
+                   http_load load) {
     buffer labels = {0};
     write_labels(&labels, service->model_name);
     if (labels.failed) {
         out->failed = true;
     } else {
-        write_single_values(out, labels.data, figures, service->engine, connections);
+        write_single_values(out, labels.data, figures, service->engine, load);
         write_finishes(out, labels.data, figures);
         write_cache_config(out, keel_engine_get_info(service->engine));
         for (latency kind = 0; kind < LATENCY_COUNT; kind++) {

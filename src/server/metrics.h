@@ -2,7 +2,7 @@
 #ifndef KEEL_SERVER_METRICS_H
 #define KEEL_SERVER_METRICS_H
 
-#include "openai/openai.h"
+#include "server/http/http.h"
 
 typedef enum latency { TO_FIRST_TOKEN, BETWEEN_TOKENS, END_TO_END, LATENCY_COUNT } latency;
 
@@ -25,6 +25,6 @@ void metrics_count_finish(metrics *figures, keel_finish_reason reason);
 
 /* Writes these and the engine's in Prometheus's text format. */
 void metrics_write(buffer *out, const metrics *figures, const openai_service *service,
-                   size_t connections);
+                   http_load load);
 
 #endif

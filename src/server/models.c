@@ -25,6 +25,7 @@ static void write_model(buffer *out, const server *owner, const char *name) {
     buffer_text(out, "{");
     buffer_member(out, "id", name);
     openai_write_fingerprint(out, owner->service);
+    buffer_member(out, "root", owner->options->model);
     buffer_format(out,
                   ",\"object\":\"model\",\"created\":%" PRId64
                   ",\"owned_by\":\"keel\",\"max_model_len\":%d}",

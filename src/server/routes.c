@@ -29,8 +29,7 @@ static void serve_health(server *owner, http_connection *connection) {
 
 static void serve_metrics(server *owner, http_connection *connection) {
     buffer body = {0};
-    metrics_write(&body, &owner->metrics, owner->service,
-                  http_server_connection_count(owner->http));
+    metrics_write(&body, &owner->metrics, owner->service, http_server_load(owner->http));
     http_reply(connection, "text/plain; version=0.0.4; charset=utf-8", &body);
 }
 

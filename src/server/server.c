@@ -36,7 +36,7 @@ static void drain(lifecycle *life) {
     server *state = &life->state;
     http_server_drain(state->http);
     life->stage = DRAINING;
-    size_t open = http_server_connection_count(state->http);
+    size_t open = http_server_load(state->http).connections;
     if (open) {
         state->options->report("finishing %zu request%s; a second signal ends them now", open,
                                open == 1 ? "" : "s");
@@ -93,8 +93,9 @@ static bool start(lifecycle *life) {
         .on_request = route_request,
     };
     state->http = http_server_create(state->base, state->listening->socket, &settings);
-    state->workers = workers_start();
-    return state->http && state->workers && start_events(life);
+    state->readers = workers_start();
+    state->writers = workers_start();
+    return state->http && state->readers && state->writers && start_events(life);
 }
 
 static void stop(lifecycle *life) {
@@ -104,7 +105,8 @@ static void stop(lifecycle *life) {
     free_event(life->stage_over);
     free_event(life->watch);
     if (state->http) http_server_close(state->http);
-    workers_stop(state->workers);
+    workers_stop(state->readers);
+    workers_stop(state->writers);
     /* The tasks that workers had are freed as they come back. */
     while (!LIST_EMPTY(&state->tasks)) event_base_loop(state->base, EVLOOP_NONBLOCK);
     http_server_destroy(state->http);

@@ -10,6 +10,7 @@
 #include "server/listener.h"
 
 typedef struct server_options {
+    const char *model; /* as the command line names it */
     const char *host;
     const char *api_key; /* NULL for none */
     /* Arrays of strings, or NULL. Without `model_names` a request may name any model. */

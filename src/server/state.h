@@ -18,7 +18,7 @@ typedef struct server {
 
     struct event_base *base;
     http_server *http;
-    workers *workers;
+    workers *readers, *writers; /* apart, so that new requests never hold up running ones */
     LIST_HEAD(, task) tasks;
     atomic_size_t sequences; /* of the calls that have been let in */
     health health;

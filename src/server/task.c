@@ -60,11 +60,15 @@ task *task_create(server *owner, http_connection *connection, const task_kind *k
     return self;
 }
 
-void task_send_away(task *self, void (*work)(void *self), size_t bytes) {
+static void hand_over(task *self, workers *pool, void (*work)(void *self), size_t bytes) {
     self->away = true;
     self->job.work = work;
     self->job.argument = self;
-    workers_submit(self->server->workers, &self->job, bytes);
+    workers_submit(pool, &self->job, bytes);
+}
+
+void task_send_away(task *self, void (*work)(void *self), size_t bytes) {
+    hand_over(self, self->server->writers, work, bytes);
 }
 
 static void read_body(void *argument) {
@@ -81,7 +85,7 @@ static void read_body(void *argument) {
 void task_begin(task *self) {
     self->body = http_take_body(self->connection);
     self->body_length = self->body.length;
-    task_send_away(self, read_body, self->body_length);
+    hand_over(self, self->server->readers, read_body, self->body_length);
 }
 
 void task_begin_stream(task *self) {

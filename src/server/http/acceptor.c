@@ -87,8 +87,8 @@ void http_server_destroy(http_server *server) {
     free(server);
 }
 
-size_t http_server_connection_count(const http_server *server) {
-    return server->connection_count;
+http_load http_server_load(const http_server *server) {
+    return (http_load){server->connection_count, server->held_bytes};
 }
 
 void http_release_body(http_server *server, size_t length) {

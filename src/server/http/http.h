@@ -45,7 +45,11 @@ void http_server_close(http_server *server);
 /* Close it first. Accepts NULL. */
 void http_server_destroy(http_server *server);
 
-size_t http_server_connection_count(const http_server *server);
+typedef struct http_load {
+    size_t connections, held_bytes;
+} http_load;
+
+http_load http_server_load(const http_server *server);
 
 /* ---- Requests ---- */
 
