@@ -39,6 +39,14 @@ def scripted(tmp_path_factory) -> Path:
 
 
 @pytest.fixture(scope="session")
+def attentive(tmp_path_factory) -> Path:
+    """The scripted model, with a long context and logits that depend on all of it."""
+    from serving import write_attentive_model  # importing the official client takes a second
+
+    return write_attentive_model(tmp_path_factory.mktemp("attentive"))
+
+
+@pytest.fixture(scope="session")
 def workbench(build: Path, tmp_path_factory: pytest.TempPathFactory):
     """Keel's chat templates beside those of transformers."""
     from libkeel_chat import Workbench  # importing transformers takes seconds
