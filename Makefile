@@ -36,6 +36,7 @@ test: test-build venv
 test-all: test
 	$(PYTEST) -m slow
 	KEEL_BUILD=build-asan $(PYTEST) -m "not slow" $(PROGRAM_TESTS)
+	KEEL_BUILD=build-tsan $(PYTEST) -m "not slow" tests/python/test_server_*.py
 
 lint: test-build venv
 	@scripts/install-packages.sh lint

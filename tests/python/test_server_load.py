@@ -192,7 +192,7 @@ def test_a_stream_is_not_written_ahead_of_its_reader(build, attentive):
 def test_a_reader_that_stops_is_dropped(build, attentive, stream):
     request = BULKY | {"n": 40, "stream": stream, "ignore_eos": True}
     request["max_tokens"] = LONG_CONTEXT if stream else 1
-    with serve(build, attentive, "--timeout=1") as server:
+    with serve(build, attentive, "--timeout=2") as server:
         with server.send(post_bytes(request), small_window=True) as stalled:
             assert stalled.recv(12) == b"HTTP/1.1 200"
             server.wait_for("keel:connections", 1)
@@ -206,7 +206,7 @@ def test_a_reply_past_the_limit_is_refused(build, attentive):
 
 
 def test_slow_senders_run_out_of_time_and_slow_replies_do_not(build, attentive):
-    with serve(build, attentive, "--timeout=1") as server, server.send(post_bytes(ENDLESS)):
+    with serve(build, attentive, "--timeout=2") as server, server.send(post_bytes(ENDLESS)):
         with server.send() as idle, server.send(post_bytes(ENDLESS)[:-1]) as cut:
             with server.send(b"GET / HTTP/1.1\r\nName: ") as trickling:
                 trickling.settimeout(0.1)
