@@ -6,9 +6,9 @@
 
 #include "cli/batch_job.h"
 #include "cli/commands.h"
-#include "cli/progress.h"
 #include "cli/report.h"
 #include "cli/session.h"
+#include "terminal/progress.h"
 
 enum {
     SEQUENCES_PER_SLOT = 2,     /* a slot that falls free always has a successor queued */

@@ -2,8 +2,8 @@
 
 #include "cli/bench_measure.h"
 #include "cli/commands.h"
-#include "cli/progress.h"
 #include "cli/report.h"
+#include "terminal/progress.h"
 
 enum { MOST_REPEATS = 100, FIGURE_WIDTH = 15 };
 

@@ -12,8 +12,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "cli/progress.h"
 #include "cli/report.h"
+#include "terminal/progress.h"
 
 enum { EVENTS_AT_ONCE = 256, HTTP_OK = 200, MOST_RECEIVED_MIB = 16 };
 

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "cli/progress.h"
 #include "cli/report.h"
+#include "terminal/progress.h"
 
 typedef struct load_run {
     bench_client *client;

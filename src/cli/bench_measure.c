@@ -7,8 +7,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "cli/progress.h"
 #include "cli/report.h"
+#include "terminal/progress.h"
 
 typedef struct trial {
     const session *opened;

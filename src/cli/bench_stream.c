@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/progress.h"
+#include "terminal/progress.h"
 
 /* The server's vocabulary is unknown, but every model has these ids. In byte-level and
  * byte-fallback vocabularies they are mostly ASCII characters. */

@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "cli/session.h"
+#include "terminal/size.h"
 
 enum { MOST_TYPES = 64 };
 
@@ -124,11 +125,7 @@ static void write_json(buffer *out, const model_facts *facts) {
 /* ---- Text ---- */
 
 static void write_size(buffer *out, uint64_t bytes, const char *after) {
-    static const char *const units[] = {"kB", "MB", "GB", "TB"};
-    double amount = (double)bytes / 1e3;
-    size_t unit = 0;
-    for (; amount >= 1e3 && unit + 1 < sizeof units / sizeof *units; unit++) amount /= 1e3;
-    buffer_format(out, "%.1f %s%s", amount, units[unit], after);
+    buffer_format(out, "%s%s", format_size((double)bytes).text, after);
 }
 
 static void write_memory(buffer *out, const model_facts *facts) {

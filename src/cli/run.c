@@ -7,11 +7,11 @@
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/line_editor.h"
-#include "cli/progress.h"
 #include "cli/report.h"
 #include "cli/session.h"
 #include "cli/waker.h"
 #include "openai/openai.h"
+#include "terminal/progress.h"
 
 typedef struct run_settings {
     const char *system;

@@ -1,7 +1,6 @@
 #include "hub/client.h"
 
 #include "hub/failure.h"
-#include "hub/progress.h"
 #include "hub/settings.h"
 
 #include <curl/curl.h>
@@ -300,7 +299,6 @@ static void pause_before_retry(const hub_client *client, int retries, const char
     curl_easy_getinfo(client->curl, CURLINFO_RETRY_AFTER, &asked);
     long pause_ms = (long)FIRST_PAUSE_MS << retries;
     if (asked > 0) pause_ms = 1000 * (asked < MAX_PAUSE_SECONDS ? asked : MAX_PAUSE_SECONDS);
-    hub_progress_clear();
     fprintf(stderr, "Retrying in %g s: %s\n", (double)pause_ms / 1000, cause);
     nanosleep(&(struct timespec){pause_ms / 1000, pause_ms % 1000 * 1000000}, NULL);
 }
@@ -339,6 +337,7 @@ keel_status hub_client_send(hub_client *client, const hub_request *request, keel
             retries = 0;
         }
         if (!retry || retries == MAX_RETRIES) return status;
+        if (request->sink) progress_clear(&request->sink->status);
         pause_before_retry(client, retries, error->message);
     }
 }

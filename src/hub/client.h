@@ -4,6 +4,7 @@
 #define KEEL_HUB_CLIENT_H
 
 #include "hub/names.h"
+#include "terminal/progress.h"
 
 typedef struct hub_client hub_client;
 
@@ -18,7 +19,8 @@ const char *hub_client_host(const hub_client *client);
 
 /* Where a body goes. */
 typedef struct hub_sink {
-    int64_t length; /* bytes taken so far, kept by `write` */
+    int64_t length;  /* bytes taken so far, kept by `write` */
+    progress status; /* for `write` to draw, if it likes; cleared to announce a retry */
     /* `offset` is `length`, or 0 if the server starts over. */
     keel_status (*write)(struct hub_sink *sink, int64_t offset, const char *data, size_t count,
                          keel_error *error);

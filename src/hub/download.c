@@ -2,7 +2,7 @@
 
 #include "hub/api.h"
 #include "hub/failure.h"
-#include "hub/progress.h"
+#include "terminal/size.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -18,7 +18,7 @@ typedef struct partial_blob {
     int descriptor;
     EVP_MD_CTX *hash;
     bool has_old_bytes; /* left by an earlier run */
-    hub_progress progress;
+    int64_t received;   /* leaves out what an earlier run downloaded */
 } partial_blob;
 
 static keel_status add_to_hash(partial_blob *blob, const void *data, size_t count,
@@ -70,6 +70,20 @@ static keel_status hash_old_bytes(partial_blob *blob, keel_error *error) {
     }
 }
 
+typedef struct status_text {
+    char text[128];
+} status_text;
+
+static status_text describe_progress(const partial_blob *blob) {
+    const double done = (double)blob->sink.length, size = (double)blob->file->size;
+    const double rate = (double)blob->received / (seconds_now() - blob->sink.status.started + 1e-9);
+    status_text line;
+    snprintf(line.text, sizeof line.text, "  %-40.40s %3d%% of %8s %10s/s", blob->file->name,
+             done < size ? (int)(100 * done / size) : 100, format_size(size).text,
+             format_size(rate).text);
+    return line;
+}
+
 static keel_status append(hub_sink *sink, int64_t offset, const char *data, size_t count,
                           keel_error *error) {
     partial_blob *blob = (partial_blob *)sink;
@@ -80,14 +94,17 @@ static keel_status append(hub_sink *sink, int64_t offset, const char *data, size
         done += (size_t)written;
     }
     sink->length += (int64_t)count;
-    hub_progress_advance(&blob->progress, (int64_t)count, sink->length);
+    blob->received += (int64_t)count;
+    if (progress_due(&sink->status)) progress_show(&sink->status, describe_progress(blob).text);
     return add_to_hash(blob, data, count, error);
 }
 
 static keel_status receive(hub_client *client, partial_blob *blob, keel_error *error) {
-    blob->progress = hub_progress_start(blob->file->name, blob->file->size);
+    blob->received = 0;
+    blob->sink.status = progress_start();
     const keel_status status = hub_api_download(client, blob->file, &blob->sink, error);
-    hub_progress_finish(&blob->progress, blob->sink.length);
+    progress_clear(&blob->sink.status);
+    fprintf(stderr, "%s\n", describe_progress(blob).text);
     return status;
 }
 

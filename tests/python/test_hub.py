@@ -1,5 +1,6 @@
 """keel pull, and Hugging Face names as MODEL, against a mock hub and huggingface_hub."""
 
+import contextlib
 import functools
 import json
 import os
@@ -90,14 +91,16 @@ class User:
         self.cache = home / ".cache/huggingface/hub"
         self.repository = self.cache / "models--acme--tiny"
 
-    def start(self, *arguments, before_exec=None, **variables) -> subprocess.Popen:
+    def start(
+        self, *arguments, before_exec=None, stderr=subprocess.PIPE, **variables
+    ) -> subprocess.Popen:
         return subprocess.Popen(
             [self.program, *arguments],
             env={"HOME": self.home, "HF_ENDPOINT": self.hub.front.url, **variables},
             cwd=self.home,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=stderr,
             text=True,
             errors="replace",
             preexec_fn=before_exec,
@@ -359,6 +362,22 @@ def test_dropped_connections_resume_for_as_long_as_they_make_progress(user, hub)
     change_replies(hub, downloading(WEIGHTS), times=7, cut_at=1000)
     assert contents(user.pull()) == model_files()
     assert ranges(hub, WEIGHTS) == [None] + [f"bytes={n}000-" for n in range(1, 8)]
+
+
+def test_a_status_line_is_erased_before_a_message(user, hub):
+    # The first retry's pause makes a status line due, which the second's message then meets.
+    change_replies(hub, downloading(WEIGHTS), times=2, cut_at=1000)
+    screen, terminal = os.openpty()
+    process = user.start("pull", NAME, stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with os.fdopen(screen, "rb", buffering=0) as reader, contextlib.suppress(OSError):
+        while chunk := reader.read(4096):
+            shown += chunk
+    process.communicate(timeout=120)
+    assert process.returncode == 0
+    assert b"/s\r\x1b[KRetrying" in shown
+    assert b" 100% of " in shown.split(b"\r\n")[-2]
 
 
 def test_stalled_connection_is_dropped_and_resumed(user, hub):

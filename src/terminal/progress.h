@@ -1,6 +1,6 @@
 /* A status line on standard error: redrawn in place on a terminal, and seldom repeated in a log. */
-#ifndef KEEL_CLI_PROGRESS_H
-#define KEEL_CLI_PROGRESS_H
+#ifndef KEEL_TERMINAL_PROGRESS_H
+#define KEEL_TERMINAL_PROGRESS_H
 
 #include <stdbool.h>
 
