@@ -55,12 +55,23 @@ static void read_chunk(bench_stream *stream, const json_t *chunk, double now) {
     };
 }
 
+/* Parsing every chunk would be most of this program's work. No generated text can spell these keys,
+ * since its quotes are escaped. */
+static bool is_plain_token(const char *data) {
+    return strstr(data, "\"finish_reason\":null") && !strstr(data, "\"completion_tokens\"") &&
+           !strstr(data, "\"error\"");
+}
+
 /* Other lines of an event stream are blank, comments, or fields that OpenAI does not use. */
 static void read_line(bench_stream *stream, const char *line, double now) {
     if (strncmp(line, "data:", strlen("data:")) != 0) return;
     const char *data = line + strlen("data:");
     data += strspn(data, " ");
     if (strcmp(data, "[DONE]") == 0) return;
+    if (!stream->finished && is_plain_token(data)) {
+        note_token(stream, now);
+        return;
+    }
     json_t *chunk = json_loads(data, JSON_ALLOW_NUL, NULL);
     const json_t *error = json_object_get(chunk, "error");
     if (!chunk) {

@@ -10,7 +10,7 @@ DONE = b"data: [DONE]\n\n"
 
 
 def event(chunk):
-    return f"data: {json.dumps(chunk)}\n\n".encode()
+    return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode()
 
 
 def token(text="x", finish_reason=None):

@@ -7,7 +7,8 @@ import time
 
 import pytest
 from mock_completions import DONE, event, mock_completions, token, usage, whole_reply
-from program import TIMEOUT, keel
+from program import CONTEXT, TIMEOUT, keel, write_scripted_model
+from serving import serve
 
 LATENCIES = [
     "time_to_first_token_ms",
@@ -98,7 +99,8 @@ def test_a_request_that_waits_for_room_is_charged_for_it(build, mock):
 
 def test_tokens_are_counted_from_usage(build, mock):
     counts = usage(30, prompt=11, prompt_tokens_details={"cached_tokens": 2})
-    mock.script = lambda *_: [token("many"), token("tokens", "length"), counts, DONE]
+    last = token('"finish_reason":null', "length")
+    mock.script = lambda *_: [token("many"), last, counts, DONE]
     result, errors = measure(build, mock.url)
     assert [result[f"{kind}_tokens"] for kind in ["input", "output", "cached"]] == [44, 120, 8]
     for name, count in [("requests", 4), ("input_tokens", 44), ("output_tokens", 120)]:
@@ -132,10 +134,12 @@ def test_a_last_chunk_without_text_is_a_token_only_if_usage_says_so(build, mock,
 
 def test_a_stream_may_come_in_any_pieces(build, mock):
     stream = b"".join([b"event: x\n", token("\0é"), token("x", "stop"), usage(3), DONE])
-    stream = stream.replace(b"\n", b"\r\n").replace(b"data: ", b"data:")
+    stream = stream.replace(b"\n", b"\r\n").replace(b"data: ", b"data:").replace(b'":', b'": ')
     steps = [step for at in range(0, len(stream), 7) for step in (stream[at : at + 7], 0.001)]
     mock.script = lambda *_: steps
-    assert measure(build, mock.url)[0]["output_tokens"] == 12
+    result, _ = measure(build, mock.url)
+    assert result["output_tokens"] == 12
+    assert result["time_between_tokens_ms"]["p50"] is not None
 
 
 def test_short_replies_draw_a_warning(build, mock):
@@ -238,3 +242,21 @@ def test_nothing_goes_to_a_redirect_or_a_proxy(build, mock, monkeypatch):
         run = bench(build, mock.url, "--api-key", "key", status=1)
     assert f"not following a redirect to {elsewhere.url}" in run.stderr
     assert not elsewhere.seen
+
+
+# ---- Keel ----
+
+
+@pytest.mark.parametrize("tokenizer", [True, False])
+def test_against_keel(build, tmp_path, tokenizer):
+    model = write_scripted_model(tmp_path, tokenizer=tokenizer)
+    with serve(build, model, "--api-key", "key") as server:
+        flags = ["--api-key", "key", "--num-prompts", 24, "--concurrency", 8, "--input-len", 64]
+        result, errors = measure(build, server.url, *flags, "--output-len", 150)
+        too_long = bench(build, server.url, *flags, "--input-len", CONTEXT + 1, status=1)
+        wrong_key = bench(build, server.url, "--api-key", "wrong", status=1)
+    tokens = [result[f"{kind}_tokens"] for kind in ["input", "output", "cached"]]
+    assert (tokens, errors) == ([24 * 64, 24 * 150, 0], "")
+    assert all(0 < result[name]["p50"] <= result[name]["p99"] for name in LATENCIES[::3])
+    assert "24 of 24 requests failed: status 400" in too_long.stderr
+    assert "status 401" in wrong_key.stderr
