@@ -1,5 +1,6 @@
 // The chat page. What the model, the server or the user wrote only ever becomes a text node.
 
+const UNAUTHORIZED = 401;
 const ALTERNATIVES = 5;
 const DOUBT_THRESHOLDS = [0.75, 0.4, 0.15, 0.05]; // as in the legend
 const NUMBER_SETTINGS = ["temperature", "max_tokens", "top_p", "top_k", "min_p", "repetition_penalty"];
@@ -12,7 +13,7 @@ const OTHER_PROMPTS = [
   "Tell a long story about a lighthouse keeper who finds a letter in a bottle, in which a stranger " +
     "asks for help with a chart of an island that nobody else has seen.",
 ];
-const OTHERS_EXTRA_TOKENS = 64; // so that the others outlast the replay
+const OTHERS_EXTRA_TOKENS = 256; // so that the others outlast the replay
 
 const byId = (id) => document.getElementById(id);
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
@@ -193,7 +194,7 @@ function judge(original, replay, company) {
 function showVerdict(box, { tone = "", title, note, checks = [] }) {
   const rows = checks.flatMap(({ name, same, detail }) => [
     element("dt", "", name),
-    element("dd", "", `${same ? "✓" : "✗"} ${detail}`),
+    element("dd", same ? "" : "differs", `${same ? "✓" : "✗"} ${detail}`),
   ]);
   box.className = `verdict ${tone}`;
   box.replaceChildren(element("strong", "", title), element("p", "", note));
@@ -324,8 +325,9 @@ let conversation = [];
 let activity = null; // the AbortController of the reply or replay in progress
 
 function showError(error) {
-  byId("error").textContent = error?.message ?? "";
-  if (error?.status === 401) askForKey();
+  const wantsKey = error?.status === UNAUTHORIZED;
+  byId("error").textContent = error && !wantsKey ? error.message : "";
+  if (wantsKey) askForKey();
 }
 
 // Makes a change, and keeps the end of the conversation in view unless the reader has left it.
@@ -428,7 +430,7 @@ async function checkReply(view, signal) {
   );
   box.ariaBusy = "false";
   show(judge(original, replay, company));
-  if (replay.error?.status === 401) askForKey();
+  if (replay.error?.status === UNAUTHORIZED) askForKey();
 }
 
 function send(event) {
@@ -473,7 +475,7 @@ async function connect() {
     showError(null);
   } catch (error) {
     showError(error);
-    if (error.status === 401) return;
+    if (error.status === UNAUTHORIZED) return;
   }
   byId("key-dialog").close();
 }
