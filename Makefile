@@ -34,6 +34,8 @@ test: test-build venv
 	$(PYTEST) -m "not slow"
 
 test-all: test
+	@scripts/install-packages.sh browser
+	@scripts/install-python-packages.sh "$(VENV)" slow
 	$(PYTEST) -m slow
 	KEEL_BUILD=build-asan $(PYTEST) -m "not slow" $(PROGRAM_TESTS)
 	KEEL_BUILD=build-tsan $(PYTEST) -m "not slow" tests/python/test_server_*.py

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Usage: install-packages.sh GROUP...
-# Installs what this machine lacks of the groups build, test, lint and python. Where apt cannot do
-# that, it lists what is missing and fails. Anything already there counts, however it was installed.
+# Installs what this machine lacks of the groups build, test, browser, lint and python. Where apt
+# cannot do that, it lists what is missing and fails. Anything already there counts, however it was
+# installed.
 set -euo pipefail
 
 missing=()
@@ -45,6 +46,11 @@ check_test() {
     need openssl command -v openssl
     need clang-19 command -v clang-19
     need lld-19 command -v ld.lld-19
+}
+
+check_browser() {
+    need chromium command -v chromium
+    need chromium-driver command -v chromedriver
 }
 
 check_lint() {
