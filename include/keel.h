@@ -8,7 +8,9 @@
  *     failure there. The library never prints and never exits.
  *   - An options struct starts with `size`, which the caller sets to its sizeof. Later releases
  *     only append fields, and give a field that the caller's struct lacks its default.
- *   - A struct that the library hands out by pointer may gain fields at its end.
+ *   - A struct that the library hands out singly, by pointer, may gain fields at its end, and an
+ *     enum may gain values: treat an unknown status as a failure, and skip an unknown event.
+ *   - Leave `reserved` fields zero.
  *   - Text is UTF-8. Functions that destroy something accept NULL. */
 #ifndef KEEL_H
 #define KEEL_H
@@ -108,6 +110,7 @@ typedef struct keel_chat {
     bool continue_final_message;    /* leave the last message open, for the model to go on */
     bool parse_control_tokens;  /* let message text spell control tokens, as transformers does */
     bool hoist_system_messages; /* merge late system messages into the first one */
+    uint8_t reserved[4];
 } keel_chat;
 
 /* Renders a chat to prompt text; free it with keel_free. */
@@ -168,7 +171,8 @@ KEEL_API keel_status keel_model_get_chat_template(keel_model *model,
 
 /* ---- Engines and contexts: shared options ---- */
 
-/* Zero or NULL picks the default of any field. Only `numerics` can change a bit of a result. */
+/* Zero or NULL picks the default of any field. Only the numerics profile can change a bit of a
+ * result; left at "auto", it follows the device. */
 typedef struct keel_options {
     size_t size;
     const char *device;   /* "auto", "cpu", "cuda" or "rocm" */
@@ -183,6 +187,7 @@ typedef struct keel_options {
     float gpu_memory_utilization;   /* share of the GPU's memory that sizes the default pool */
     bool disable_prefix_caching;
     bool enforce_eager; /* launch GPU kernels one by one instead of replaying graphs */
+    uint8_t reserved[2];
 } keel_options;
 
 /* What the options came to. */
@@ -348,9 +353,9 @@ typedef struct keel_context keel_context;
 
 typedef struct keel_row {
     int32_t token;
-    int32_t position; /* the number of tokens that its sequence holds before this row */
-    int32_t sequence; /* from 0 to max_num_seqs - 1 */
-    int32_t wants_logits;
+    int32_t position;     /* the number of tokens that its sequence holds before this row */
+    int32_t sequence;     /* from 0 to max_num_seqs - 1 */
+    int32_t wants_logits; /* 0 or 1 */
 } keel_row;
 
 KEEL_API keel_status keel_context_create(keel_model *model, const keel_options *options,

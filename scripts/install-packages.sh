@@ -45,7 +45,6 @@ check_test() {
     need libcmocka-dev pkg-config --exists cmocka
     need openssl command -v openssl
     need clang-19 command -v clang-19
-    need lld-19 command -v ld.lld-19
 }
 
 check_browser() {

@@ -129,6 +129,9 @@ static keel_status check_row(const keel_context *context, const keel_row *row, k
         return REFUSE("token", "the token must be from 0 to %d, not %d", context->vocabulary - 1,
                       row->token);
     }
+    if (row->wants_logits != 0 && row->wants_logits != 1) {
+        return REFUSE("wants_logits", "wants_logits must be 0 or 1, not %d", row->wants_logits);
+    }
     if (row->position != next) {
         return REFUSE("position", "the next position of sequence %d is %d, not %d", row->sequence,
                       next, row->position);

@@ -1,6 +1,7 @@
 """The portable GPU kernels compile for AMD GPUs. Nothing here runs them."""
 
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 
 SOURCE = Path(__file__).parents[2] / "src"
 KERNELS = sorted((SOURCE / "backends/gpu/kernels/portable").glob("*.cu"))
-FLAGS = """-x hip --offload-device-only -nogpulib -nogpuinc -mcode-object-version=5 -O3 -S
-    -ffp-contract=off -fno-gpu-flush-denormals-to-zero -fhip-fp32-correctly-rounded-divide-sqrt
-    -Wall -Wextra -Werror -Wno-unused-function -Wno-unused-command-line-argument""".split()
+FLAGS = shlex.split(
+    "-x hip --offload-device-only -nogpulib -nogpuinc -mcode-object-version=5 -O3 -S "
+    "-ffp-contract=off -fno-gpu-flush-denormals-to-zero -fhip-fp32-correctly-rounded-divide-sqrt "
+    "-Wall -Wextra -Werror -Wno-unused-function -Wno-unused-command-line-argument"
+)
 SHARED_BYTES = 64 * 1024
 
 

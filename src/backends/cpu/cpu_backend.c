@@ -76,7 +76,11 @@ static kl_device_defaults defaults_for(int32_t threads) {
 static keel_status choose_runner(cpu_backend *self, const char *isa_name, keel_error *error) {
     const kl_cpu_isa *isa;
     KL_TRY(kl_cpu_isa_choose(isa_name, &isa, error));
-    if (self->cpu.numerics != KL_PORTABLE) KL_TRY(kl_cpu_isa_choose("scalar", &isa, error));
+    if (self->cpu.numerics != KL_PORTABLE) {
+        KL_TRY(kl_cpu_isa_choose("scalar", &isa, error));
+        kl_add_notice(&self->base, "A CPU replays `%s` on the scalar reference, which is slow.",
+                      kl_numerics_name(self->cpu.numerics));
+    }
     self->cpu.kernels = isa->kernels;
     self->runner = isa->kernels ? &kl_tuned_runner : &kl_reference_runner;
     self->base.info.device_name = isa->name;

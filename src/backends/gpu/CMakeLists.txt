@@ -2,10 +2,10 @@ target_sources(keel_objects PRIVATE gpu_backend.c hopper_tiling.c launcher.c mem
   queue.c step_inputs.c tensor_core_check.c)
 
 if(KEEL_GPU)
-  find_package(CUDAToolkit 12.0 QUIET)
+  find_package(CUDAToolkit 12.4 QUIET)
 endif()
 if(NOT KEEL_GPU OR NOT CUDAToolkit_FOUND)
-  message(STATUS "Building without CUDA kernels")
+  message(STATUS "Building without CUDA kernels, which need nvcc 12.4 or later")
   target_sources(keel_objects PRIVATE cuda_absent.c)
   return()
 endif()

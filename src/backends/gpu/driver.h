@@ -32,8 +32,8 @@ typedef struct kl_gpu_driver {
     void *(*allocate_pinned)(kl_gpu *gpu, size_t bytes);
     void (*release_pinned)(kl_gpu *gpu, void *memory);
 
-    /* Queued. Pinned memory belongs to the copy until an event after it has been waited for; an
-     * upload from ordinary memory has read it on return. */
+    /* Queued. The host memory belongs to the copy until something after it has been waited for.
+     * With memory that is not pinned, the call may block. */
     void (*upload)(kl_gpu *gpu, void *to, const void *from, size_t bytes);
     void (*download)(kl_gpu *gpu, void *to, const void *from, size_t bytes);
     void (*fill)(kl_gpu *gpu, void *memory, uint8_t byte, size_t bytes);

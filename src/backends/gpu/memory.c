@@ -45,6 +45,7 @@ const float *kl_gpu_upload_vector(kl_gpu_memory *memory, const float *values, in
     if (!values) return NULL;
     float *copy = kl_gpu_allocate_zeroed(memory, (size_t)kl_gpu_padded(count) * sizeof *values);
     memory->gpu->driver->upload(memory->gpu, copy, values, (size_t)count * sizeof *values);
+    memory->gpu->driver->wait_for_all(memory->gpu); /* the caller may free `values` */
     return copy;
 }
 

@@ -72,7 +72,7 @@ static void test_interleaved_rows_run_as_steps_with_no_wait_between(void **state
         const int32_t sequence = test_random_between(&random, 0, SEQUENCES - 1);
         if (lengths[sequence] == 20) continue;
         rows[count] = row_of(test, sequence, lengths[sequence]++);
-        rows[count++].wants_logits = test_random_between(&random, 0, 2);
+        rows[count++].wants_logits = test_random_between(&random, 0, 2) > 0;
     }
     keel_error error;
     assert_ok(keel_context_forward(test->context, rows, KL_COUNT(rows), &error));
@@ -123,6 +123,7 @@ static void test_a_refused_batch_changes_nothing(void **state) {
     } faults[] = {
         {{61, 13, 2, 1}, KEEL_INVALID_ARGUMENT, "token", "row 1: the token must be from 0 to 60"},
         {{-1, 13, 2, 1}, KEEL_INVALID_ARGUMENT, "token", "not -1"},
+        {{1, 13, 2, 2}, KEEL_INVALID_ARGUMENT, "wants_logits", "must be 0 or 1"},
         {{1, 12, 2, 1}, KEEL_INVALID_ARGUMENT, "position", "of sequence 2 is 13, not 12"},
         {{1, 0, 3, 1}, KEEL_INVALID_ARGUMENT, "sequence", "from 0 to 2"},
         {{1, 0, -1, 1}, KEEL_INVALID_ARGUMENT, "sequence", "not -1"},

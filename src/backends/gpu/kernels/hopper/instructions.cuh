@@ -102,8 +102,8 @@ struct Ring {
         if (KL_LANE == 0) barrier_expect(filled(), bytes);
         __syncwarp();
     }
-    // For a stage that was read by ordinary loads. Without the fence, the refill can overtake an
-    // ldmatrix that is still in flight, which spoils a few steps in a hundred.
+    // For a stage that was read or patched by ordinary accesses, which the refill could overtake
+    // without the fence.
     DEVICE void release() const {
         proxy_fence();
         __syncwarp();
