@@ -1,5 +1,7 @@
 #include "backends/gpu/hopper_tiling.h"
 
+#include <assert.h>
+
 #include "backends/gpu/kernels/variants.h"
 #include "base/sizes.h"
 
@@ -41,6 +43,7 @@ static int32_t tile_count(kl_matmul_sizes sizes, kl_matmul_tiling tiling) {
 /* Gives every block the same number of tiles, and as many stages as fit and can be used. */
 static void fill_in_launch(kl_matmul_choice *choice, kl_matmul_sizes sizes, int32_t most_blocks,
                            int32_t ring_bytes) {
+    assert(choice->variant); /* variants.h has one for every type */
     kl_matmul_tiling *tiling = &choice->tiling;
     const int32_t chunk = choice->variant->chunk, tiles = tile_count(sizes, *tiling);
     const int32_t passes = KL_CEIL_DIV(tiles, most_blocks);
