@@ -224,7 +224,8 @@ static const field fields[] = {
 };
 
 /* Options of OpenAI, vLLM, SGLang and llama.cpp that would change a result. Each is refused unless
- * it is false, empty or, as a JSON array lists them, one of the values that do nothing. */
+ * it is false, empty or, as a JSON array lists them, one of the values that do nothing. Where there
+ * is no array, false and {} ask for something too, and only null passes. */
 static const struct unsupported_field {
     const char *name, *harmless;
 } unsupported_fields[] = {
@@ -232,8 +233,8 @@ static const struct unsupported_field {
     {"tools", "[]"}, {"tool_choice", "[\"none\", \"auto\"]"}, {"functions", "[]"},
     {"function_call", "[\"none\", \"auto\"]"}, {"response_format", "[{\"type\": \"text\"}]"},
     {"suffix", "[]"}, {"modalities", "[[\"text\"]]"}, {"audio", "[]"}, {"moderation", "[]"},
-    {"reasoning_effort", "[]"}, {"verbosity", "[\"medium\"]"}, {"web_search_options", "[]"},
-    {"structured_outputs", "[]"}, {"guided_json", "[]"}, {"guided_regex", "[]"},
+    {"reasoning_effort", "[]"}, {"verbosity", "[\"medium\"]"}, {"web_search_options", NULL},
+    {"structured_outputs", "[]"}, {"guided_json", NULL}, {"guided_regex", "[]"},
     {"guided_choice", "[]"}, {"guided_grammar", "[]"}, {"structural_tag", "[]"},
     {"use_beam_search", "[]"}, {"length_penalty", "[1]"}, {"min_tokens", "[0]"},
     {"include_stop_str_in_output", "[]"}, {"truncate_prompt_tokens", "[]"},
@@ -242,11 +243,13 @@ static const struct unsupported_field {
     {"chat_template", "[]"}, {"documents", "[]"}, {"thinking_token_budget", "[-1]"},
     {"repetition_detection", "[]"}, {"watermarking", "[]"}, {"vllm_xargs", "[]"},
     {"regex", "[]"}, {"ebnf", "[]"}, {"lora_path", "[]"}, {"no_stop_trim", "[]"},
-    {"max_new_tokens", "[]"}, {"grammar", "[]"}, {"json_schema", "[]"}, {"lora", "[]"},
+    {"max_new_tokens", "[]"}, {"grammar", "[]"}, {"json_schema", NULL}, {"lora", "[]"},
     {"n_predict", "[-1]"}, {"n_probs", "[0]"}, {"repeat_penalty", "[1]"}, {"typical_p", "[1]"},
     {"tfs_z", "[1]"}, {"top_a", "[0]"}, {"top_n_sigma", "[-1, 0]"}, {"mirostat", "[0]"},
     {"dynatemp_range", "[0]"}, {"dry_multiplier", "[0]"}, {"xtc_probability", "[0]"},
-    {"samplers", "[]"}, {0},
+    {"samplers", "[]"}, {"n_cmpl", "[1]"}, {"n_indent", "[0]"}, {"t_max_predict_ms", "[-1, 0]"},
+    {"stop_regex", "[]"}, {"min_new_tokens", "[0]"}, {"custom_logit_processor", "[]"},
+    {"extra_body", "[]"}, {"sampling_params", "[]"}, {"enable_thinking", NULL}, {0},
     /* clang-format on */
 };
 
@@ -271,16 +274,29 @@ static bool is_listed(const json_t *value, const char *list_text) {
     return listed;
 }
 
+static bool does_nothing(const struct unsupported_field *entry, const json_t *value) {
+    if (!entry->harmless) return json_is_null(value);
+    return is_empty(value) || is_listed(value, entry->harmless);
+}
+
+/* Says where an option belongs, if Keel has it in another place. */
+static const char *advice_on(const char *name) {
+    if (strcmp(name, "enable_thinking") == 0) return " here; put it in chat_template_kwargs";
+    bool wraps = strcmp(name, "extra_body") == 0 || strcmp(name, "sampling_params") == 0;
+    return wraps ? "; put its fields at the top of the request" : "";
+}
+
 /* Clients send many fields that mean nothing to a model, so an unknown one passes, as in vLLM,
  * unless it belongs to the other route or is a slip of the finger away from one of ours. */
 static bool check_name(openai_route route, const char *name, const json_t *value,
                        openai_error *error) {
-    if (is_empty(value)) return true;
     for (const struct unsupported_field *entry = unsupported_fields; entry->name; entry++) {
         if (strcmp(entry->name, name) != 0) continue;
-        return is_listed(value, entry->harmless) ||
-               openai_fail(error, OPENAI_UNSUPPORTED_PARAMETER, name, "%s is not supported", name);
+        return does_nothing(entry, value) ||
+               openai_fail(error, OPENAI_UNSUPPORTED_PARAMETER, name, "%s is not supported%s", name,
+                           advice_on(name));
     }
+    if (is_empty(value)) return true;
     suggestion search = {.typed = name};
     for (const field *entry = fields; entry->name; entry++) {
         if (strcmp(entry->name, name) == 0 && entry->routes & (1U << route)) return true;

@@ -311,6 +311,11 @@ REFUSED = [
     (CHAT, "tool_choice", "required"),
     (CHAT, "response_format", {"type": "json_object"}),
     (CHAT, "chat_template_kwargs", {"messages": []}),
+    (CHAT, "extra_body", {"top_k": 1}),
+    (COMPLETION, "sampling_params", {"temperature": 0}),
+    *[(CHAT, "enable_thinking", value) for value in [True, False]],
+    (COMPLETION, "json_schema", {}),
+    (COMPLETION, "n_cmpl", 2),
     (CHAT, "top_logprobs", 2),
     (CHAT, "prompt", "a"),
 ]
@@ -327,6 +332,7 @@ def test_a_refusal_names_its_field(build, scripted):
 def test_options_that_do_nothing_pass(ask):
     idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "echo": False}
     idle |= {"min_tokens": 0, "length_penalty": 1.0, "suffix": None, "best_of": 1, "top_k": -1}
+    idle |= {"extra_body": {}, "enable_thinking": None}
     idle |= {"user": "me", "store": True, "metadata": {"a": "b"}, "step": 3, "stream": True}
     assert only(ask(**CHAT, **GREEDY, **idle))["message"]["content"] == "Hello there"
 
