@@ -98,6 +98,14 @@ static uint64_t count_preemptions(keel_engine *engine) {
     return stats.preemptions;
 }
 
+static void warn_of_early_end(const session *opened) {
+    int32_t longest = keel_model_get_info(opened->model)->context_length;
+    report(
+        "warning: a request that got in early ran out of context, which may overstate decode; %s",
+        opened->runtime->max_model_len < longest ? "raise --max-model-len"
+                                                 : "the model has no longer context");
+}
+
 /* Checks that the other requests were still running when the last one ended. */
 static int check_all_ran(trial *run, uint64_t earlier_preemptions) {
     if (count_preemptions(run->opened->engine) != earlier_preemptions) {
@@ -108,8 +116,7 @@ static int check_all_ran(trial *run, uint64_t earlier_preemptions) {
         for (const keel_event *event; (event = keel_request_poll(run->requests[i]));) {
             if (event->kind != KEEL_EVENT_FINISH) continue;
             if (event->error) return report_error(event->error);
-            report("warning: a request that got in early ran out of context, which may overstate "
-                   "decode; raise --max-model-len");
+            warn_of_early_end(run->opened);
             return EXIT_OK;
         }
     }
