@@ -148,6 +148,7 @@ static int serve(serve_settings *settings, const keel_options *engine_options,
     }
     session opened;
     int status = session_open(&opened, options->model, engine_options);
+    if (status == EXIT_OK) status = check_chat_template(opened.model);
     if (status == EXIT_OK) {
         status = serve_session(options, &listening, &opened, defaults);
     } else {

@@ -89,8 +89,8 @@ def test_a_cut_file_stops_start_up(build, scripted, tmp_path, name):
     model = shutil.copytree(scripted, tmp_path / "model")
     (model / "chat_template.jinja").write_text(TEMPLATE)
     (model / name).write_bytes((model / name).read_bytes()[:-9])
-    for arguments in [["run", model, "hi"], ["batch", model, "-"], ["inspect", model]]:
-        assert name in keel(build, *arguments, status=2).stderr
+    for command, *rest in [["run", "hi"], ["batch", "-"], ["inspect"], ["serve", "--port=0"]]:
+        assert name in keel(build, command, model, *rest, status=2).stderr
 
 
 def tokens_in(text):
