@@ -39,11 +39,19 @@ static bool read_seed(const json_t *value, request_prompt *prompt) {
     return openai_parse_seed(text, &prompt->seed);
 }
 
+/* To vLLM and llama.cpp -1 means no seed, and some clients send it unless they are given one. */
+static const json_t *given_seed(const json_t *body) {
+    const json_t *seed = given_field(body, "seed");
+    request_prompt read;
+    bool none = read_seed(seed, &read) && read.negative_seed && read.seed == UINT64_MAX;
+    return none ? NULL : seed;
+}
+
 /* Under one seed a prompt gets what it would get alone. Unseeded prompts each need their own, or
  * equal prompts would get equal samples, so a list of seeds is what replays them. */
 static bool read_seeds(request *parsed, const openai_service *service, const json_t *body,
                        openai_error *error) {
-    const json_t *seed = given_field(body, "seed");
+    const json_t *seed = given_seed(body);
     bool listed = json_is_array(seed);
     if (listed && json_array_size(seed) != parsed->prompt_count) {
         return openai_fail(error, OPENAI_INVALID_VALUE, "seed",

@@ -214,9 +214,10 @@ def test_choices_differ_and_repeat_for_a_seed(ask):
 
 
 @pytest.mark.parametrize("prompt", ["q", ["q", "q"]])
-def test_an_unseeded_reply_reports_its_seed(ask, prompt):
+@pytest.mark.parametrize("no_seed", [{}, {"seed": -1}])
+def test_an_unseeded_reply_reports_its_seed(ask, prompt, no_seed):
     request = {**SAMPLED, "prompt": prompt}
-    first, second = ask(**request), ask(**request)
+    first, second = ask(**request, **no_seed), ask(**request, **no_seed)
     samples = ids(first) + ids(second)
     assert len({tuple(sample) for sample in samples}) == len(samples)
     assert 0 <= np.min(first["seed"]) <= np.max(first["seed"]) < 2**53

@@ -373,7 +373,8 @@ function chatBody(question) {
   for (const name of NUMBER_SETTINGS) {
     if (fields[name].value) body[name] = fields[name].valueAsNumber;
   }
-  if (fields.seed.value.trim()) body.seed = fields.seed.value.trim();
+  const seed = fields.seed.value.trim();
+  if (seed && Number(seed) !== -1) body.seed = seed; // -1 means no seed, so it could not replay
   return body;
 }
 
