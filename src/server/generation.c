@@ -35,15 +35,15 @@ static bool take_places(generation *self, size_t count, openai_error *error) {
     server *owner = self->task.server;
     int32_t running = keel_engine_get_info(owner->service->engine)->max_num_seqs;
     int32_t queued = owner->options->max_queued_seqs;
-    size_t taken = owner->sequences;
+    size_t taken = owner->sequences, others;
     do {
-        if (taken - self->sequences >= (size_t)running + (size_t)queued) {
+        others = taken - self->sequences;
+        if (others >= (size_t)running + (size_t)queued) {
             return openai_fail(error, OPENAI_QUEUE_FULL, NULL,
                                "the server is full, at %d running and %d queued sequences", running,
                                queued);
         }
-    } while (
-        !atomic_compare_exchange_weak(&owner->sequences, &taken, taken - self->sequences + count));
+    } while (!atomic_compare_exchange_weak(&owner->sequences, &taken, others + count));
     self->sequences = count;
     return true;
 }
@@ -52,9 +52,9 @@ static void observe(void *argument, size_t choice, const keel_event *event) {
     generation *self = argument;
     metrics *figures = &self->task.server->metrics;
     if (event->kind == KEEL_EVENT_TOKEN) {
-        double previous = self->last_token[choice];
-        metrics_observe(figures, previous ? BETWEEN_TOKENS : TO_FIRST_TOKEN,
-                        self->now - (previous ? previous : self->arrived));
+        bool is_first = self->last_token[choice] == 0;
+        double since = is_first ? self->arrived : self->last_token[choice];
+        metrics_observe(figures, is_first ? TO_FIRST_TOKEN : BETWEEN_TOKENS, self->now - since);
         self->last_token[choice] = self->now;
     } else if (event->kind == KEEL_EVENT_FINISH) {
         metrics_count_finish(figures, event->finish_reason);

@@ -33,7 +33,6 @@ static bool describe(listener *opened) {
     bool bracketed = address->sa_family == AF_INET6;
     snprintf(opened->url, sizeof opened->url, bracketed ? "http://[%s]:%s" : "http://%s:%s", host,
              port);
-    opened->is_loopback = is_loopback(address);
     return true;
 }
 
@@ -42,6 +41,7 @@ static int listen_at(listener *opened, const struct addrinfo *address) {
     const int on = 1;
     opened->socket = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (opened->socket < 0) return errno;
+    opened->is_loopback = is_loopback(address->ai_addr);
     if (setsockopt(opened->socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
         bind(opened->socket, address->ai_addr, address->ai_addrlen) == 0 &&
         listen(opened->socket, SOMAXCONN) == 0 && describe(opened)) {

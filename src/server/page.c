@@ -6,7 +6,7 @@
             ".incbin \"" KEEL_PAGE_FOLDER "/" file "\"\n"                                          \
             ".byte 0\n"                                                                            \
             ".popsection\n");                                                                      \
-    __attribute__((visibility("hidden"))) extern const char name[]
+    __attribute__((visibility("hidden"))) extern const char(name)[]
 
 EMBED(page_html, "index.html");
 EMBED(page_script, "page.js");

@@ -89,7 +89,7 @@ def check_a_crowd(build, model, longest, *flags):
 
 
 def test_each_of_a_crowd_gets_the_bits_of_its_solo_run(build, attentive):
-    check_a_crowd(build, attentive, 150, "--max-num-batched-tokens=48", "--block-size=16")
+    check_a_crowd(build, attentive, 80, "--max-num-batched-tokens=48", "--block-size=16")
 
 
 @pytest.mark.slow

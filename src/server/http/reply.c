@@ -32,18 +32,12 @@ static void free_lent_data(const void *data, size_t length, void *memory) {
 /* Moves the bytes of `data` to the output. If they are many, their memory goes with them. */
 static void put(http_connection *connection, buffer *data) {
     struct evbuffer *output = connection->output;
-    if (data->failed) {
-        connection->broken = true;
-    } else if (data->length <= LARGEST_COPIED_BYTES) {
-        if (data->length && evbuffer_add(output, data->data, data->length)) {
-            connection->broken = true;
-        }
-    } else if (evbuffer_add_reference(output, data->data, data->length, free_lent_data,
-                                      data->data)) {
-        connection->broken = true;
-    } else {
+    connection->broken |= data->failed;
+    if (data->length > LARGEST_COPIED_BYTES &&
+        evbuffer_add_reference(output, data->data, data->length, free_lent_data, data->data) == 0) {
         *data = (buffer){0};
     }
+    if (data->length && evbuffer_add(output, data->data, data->length)) connection->broken = true;
     data->length = 0;
 }
 
