@@ -156,6 +156,17 @@ class Server:
         self.wait_for("vllm:num_requests_running", running)
         self.wait_for("vllm:num_requests_waiting", waiting)
 
+    def wait_until_idle(self):
+        def cpu_ticks():
+            return Path(f"/proc/{self.process.pid}/stat").read_text().split()[13:15]
+
+        def is_idle():
+            before = cpu_ticks()
+            time.sleep(0.3)
+            return cpu_ticks() == before
+
+        wait_until(is_idle)
+
     def peak_memory(self):
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024

@@ -183,6 +183,7 @@ def test_a_stream_is_not_written_ahead_of_its_reader(build, attentive):
                 server.send(post_bytes(BULKY | {"stream": True}), small_window=True)
             )
         server.wait_for("vllm:e2e_request_latency_seconds_count", 4 * BULKY["n"])
+        server.wait_until_idle()
         reply = server.complete(BULKY | {"n": 4, "stream": True})
         unsent = len(reply.body) * BULKY["n"]
         assert server.peak_memory() - before < unsent / 4
