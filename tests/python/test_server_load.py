@@ -23,7 +23,7 @@ from serving import (
 )
 
 EXACT = {"ignore_eos": True, "return_token_ids": True, "return_logits_hash": True}
-ALONE = ["--max-num-seqs=1", "--no-enable-prefix-caching", "--device=cpu"]
+ALONE = ["--max-num-seqs=1", "--no-enable-prefix-caching", "--device=cpu", "--threads=1"]
 # Tens of megabytes of reply, far more than a socket holds, for little work.
 BULKY = {"prompt": [ID["q"]] * 500, "echo": True, "logprobs": 20, "n": 100, "max_tokens": 1}
 
