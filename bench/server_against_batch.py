@@ -99,7 +99,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("model")
-    parser.add_argument("--keel", type=Path, default=KEEL)
+    parser.add_argument("--keel", type=lambda path: Path(path).resolve(), default=KEEL)
     parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--waves", type=int, default=2, help="requests for each connection")
     parser.add_argument("--input-len", type=int, default=32)

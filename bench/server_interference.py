@@ -80,7 +80,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("model")
-    parser.add_argument("--keel", type=Path, default=KEEL)
+    parser.add_argument("--keel", type=lambda path: Path(path).resolve(), default=KEEL)
     parser.add_argument("--prompt-len", type=int, default=4000)
     parser.add_argument("--connections", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=5)

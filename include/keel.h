@@ -150,6 +150,10 @@ typedef struct keel_model_info {
 
 KEEL_API const keel_model_info *keel_model_get_info(const keel_model *model);
 
+/* A 64-bit digest of the weights and of every setting that reaches the logits, however the files
+ * are sharded or named. It reads all the weights, and is no defence against forgery. */
+KEEL_API uint64_t keel_model_digest(const keel_model *model);
+
 typedef struct keel_tensor_info {
     const char *name, *type; /* as the file spells them */
     int64_t rows, columns;   /* a vector is one row */

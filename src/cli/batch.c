@@ -165,7 +165,8 @@ static void report_totals(const batch *run, const keel_runtime_info *runtime) {
 static int run_batch(const session *opened, const char *name, const openai_defaults *defaults,
                      line_reader *reader) {
     batch run = {
-        .service = {opened->model, opened->engine, name, *defaults},
+        .service = {opened->model, opened->engine, name, *defaults,
+                    keel_model_digest(opened->model)},
         .reader = reader,
         .status = progress_start(),
         .most_sequences = SEQUENCES_PER_SLOT * (size_t)opened->runtime->max_num_seqs,

@@ -126,7 +126,8 @@ static int serve_session(const server_options *options, const listener *listenin
     }
     report("serving %s with a context of %d tokens; %s", name, opened->runtime->max_model_len,
            describe_runtime(opened->runtime).text);
-    const openai_service service = {opened->model, opened->engine, name, *defaults};
+    const openai_service service = {opened->model, opened->engine, name, *defaults,
+                                    keel_model_digest(opened->model)};
     server_outcome outcome = server_run(options, listening, &service);
     if (outcome == SERVER_ENGINE_STUCK) _exit(EXIT_FAILED);
     return outcome == SERVER_STOPPED ? EXIT_OK : EXIT_FAILED;

@@ -102,6 +102,7 @@ typedef struct openai_service {
     keel_engine *engine;
     const char *model_name;
     openai_defaults defaults;
+    uint64_t model_digest;
 } openai_service;
 
 /* Adds `system_fingerprint` to an object that already has a member. */

@@ -35,8 +35,8 @@ static void write_seeds(buffer *out, const request *parsed) {
 
 void openai_write_fingerprint(buffer *out, const openai_service *service) {
     const keel_runtime_info *runtime = keel_engine_get_info(service->engine);
-    buffer_format(out, ",\"system_fingerprint\":\"keel-%s-v%d\"", runtime->numerics,
-                  runtime->numerics_version);
+    buffer_format(out, ",\"system_fingerprint\":\"keel-%s-v%d-%016" PRIx64 "\"", runtime->numerics,
+                  runtime->numerics_version, service->model_digest);
 }
 
 /* Opens a response or a chunk. The first also says how to replay the call. */

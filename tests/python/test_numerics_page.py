@@ -254,7 +254,7 @@ def test_draws_are_the_pages(profile, answers, settings):
 
 
 def test_bits_change_only_with_the_version(profile, answers):
-    (fingerprint,) = {answer["system_fingerprint"] for answer in answers.values()}
+    (fingerprint,) = {answer["system_fingerprint"].rsplit("-", 1)[0] for answer in answers.values()}
     assert fingerprint.startswith(f"keel-{profile}-")
     hashes = {name: answers[name]["choices"][-1]["logits_hash"] for name in [*MODELS, "all"]}
     assert hashes == PINNED.get(fingerprint)

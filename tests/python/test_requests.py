@@ -253,12 +253,28 @@ def test_the_logits_hash_follows_the_rows(ask):
     assert digest(forced, echo=True, max_tokens=0) == digest("a")
 
 
-def test_the_fingerprint_follows_the_profile_alone(ask):
-    def fingerprint(*flags):
-        return ask("--device=cpu", *flags, prompt="a")["system_fingerprint"]
+def test_the_fingerprint_follows_the_profile_and_the_model(ask, tmp_path):
+    def fingerprint(*flags, **model):
+        return ask("--device=cpu", *flags, prompt=[1], max_tokens=1, **model)["system_fingerprint"]
 
-    assert fingerprint() == fingerprint("--threads=1", "--cpu-isa=scalar", "--block-size=32")
-    assert fingerprint() != fingerprint("--numerics=hopper")
+    usual = fingerprint()
+    assert usual == fingerprint("--threads=1", "--cpu-isa=scalar", "--block-size=32")
+    assert usual != fingerprint("--numerics=hopper")
+
+    write_scripted_model(tmp_path, tokenizer=False, top_p=0.5)
+    assert usual == fingerprint(model=tmp_path)
+    weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    middle = weights.stat().st_size // 2
+    stored = bytearray(weights.read_bytes())
+    stored[middle] ^= 1
+    edits = [(weights, weights.read_bytes()[:-1] + b"\x3e"), (weights, stored)]
+    for setting in ({"rms_norm_eps": 0.5}, {"rope_theta": 77.0}):
+        edits.append((config, json.dumps(json.loads(config.read_text()) | setting).encode()))
+    for file, edited in edits:
+        original = file.read_bytes()
+        file.write_bytes(edited)
+        assert usual != fingerprint(model=tmp_path)
+        file.write_bytes(original)
 
 
 def test_cache_salts(build, scripted):
