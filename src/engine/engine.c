@@ -73,7 +73,7 @@ static keel_status load(keel_engine *engine, keel_model *model, const keel_optio
     const keel_model_info *info = keel_model_get_info(model);
     KL_TRY(kl_backend_create(kl_model_plan(model), info->context_length, given, &engine->backend,
                              error));
-    KL_TRY(kl_step_loop_init(&engine->loop, engine->backend, info->vocabulary_size,
+    KL_TRY(kl_step_loop_init(&engine->loop, engine->backend, kl_model_plan(model),
                              !options.disable_prefix_caching, error));
     /* Last, since it has been parsing in the background all the while. */
     const keel_tokenizer *tokenizer;

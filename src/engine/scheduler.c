@@ -155,9 +155,18 @@ static int32_t rows_allowed(const budget *left, const kl_sequence *sequence) {
     return is_rationed(sequence) ? KL_MIN(left->rows, left->rationed_rows) : left->rows;
 }
 
+/* Others wait for the whole step, so beside them a prompt's chunks shrink as attention grows. */
+static int32_t rows_in_time(const kl_scheduler *scheduler, const kl_sequence *sequence,
+                            int32_t rows) {
+    const int64_t depth = scheduler->limits.costly_depth;
+    if (!scheduler->chunk_count || !depth) return rows;
+    return (int32_t)KL_CEIL_DIV(rows * depth, depth + sequence->computed);
+}
+
 static void add_chunk(kl_scheduler *scheduler, budget *left, kl_sequence *sequence) {
     const int32_t pending = sequence->length - sequence->computed;
-    const int32_t allowed = rows_allowed(left, sequence), rows = KL_MIN(pending, allowed);
+    const int32_t allowed = rows_in_time(scheduler, sequence, rows_allowed(left, sequence));
+    const int32_t rows = KL_MIN(pending, allowed);
     assert(rows > 0);
     scheduler->chunks[scheduler->chunk_count++] = (kl_chunk){sequence, rows};
     left->rows = rows < pending ? 0 : left->rows - rows; /* nothing starts behind a cut prefill */

@@ -42,6 +42,8 @@ typedef struct kl_scheduler_limits {
     int32_t max_sequences, max_rows, max_rationed_rows; /* in one step */
     int32_t page_size, page_count;                      /* the pool must hold any one sequence */
     bool caches_prefixes;
+    /* How far into a sequence a row takes twice as long as a first one; 0 if that never matters. */
+    int32_t costly_depth;
 } kl_scheduler_limits;
 
 typedef struct kl_scheduler {

@@ -3,14 +3,29 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/sizes.h"
 
 /* The prompt rows in a step whose whole logits may come to the host. A row is 600 kB at Qwen's
  * vocabulary, so a full step of them would take gigabytes. */
 enum { RATIONED_ROWS = 32 };
 
-keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, int32_t vocabulary,
+/* Where a row's attention takes as long as its matmuls. A product of attention is counted as four,
+ * since those kernels run that much further from the peak. */
+static int32_t costly_depth(const kl_plan *plan) {
+    enum { SHALLOWEST = 512 };
+    const kl_attention_shape *shape = &plan->attention;
+    const double per_key = 4.0 * 2 * shape->layers * shape->heads * shape->head_size;
+    double products = 0;
+    for (const kl_op *op = plan->ops; op < kl_plan_head(plan); op++) {
+        if (op->kind == KL_OP_MATMUL) products += (double)op->weight->rows * op->weight->columns;
+    }
+    return (int32_t)KL_MIN(KL_MAX(products / per_key, SHALLOWEST), KL_MAX_POSITIONS);
+}
+
+keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, const kl_plan *plan,
                               bool caches_prefixes, keel_error *error) {
     const keel_runtime_info *info = &backend->info;
+    const int32_t vocabulary = kl_plan_vocabulary(plan);
     const size_t rows = (size_t)info->max_num_batched_tokens, seats = (size_t)info->max_num_seqs;
     *loop = (kl_step_loop){
         .backend = backend,
@@ -33,6 +48,7 @@ keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, int32_t v
         .page_size = info->block_size,
         .page_count = info->num_blocks,
         .caches_prefixes = caches_prefixes,
+        .costly_depth = costly_depth(plan),
     };
     return kl_scheduler_init(&loop->scheduler, &limits, error);
 }

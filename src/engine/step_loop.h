@@ -22,7 +22,7 @@ typedef struct kl_step_loop {
 } kl_step_loop;
 
 /* Call kl_step_loop_free even if this fails. */
-keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, int32_t vocabulary,
+keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, const kl_plan *plan,
                               bool caches_prefixes, keel_error *error);
 void kl_step_loop_free(kl_step_loop *loop);
 

@@ -32,7 +32,7 @@ static simulation *start(kl_scheduler_limits limits) {
 
 /* Pages of four tokens, with the cache on. */
 static simulation *start_with(int32_t seats, int32_t rows, int32_t page_count) {
-    return start((kl_scheduler_limits){seats, rows, 5, 4, page_count, true});
+    return start((kl_scheduler_limits){seats, rows, 5, 4, page_count, true, 0});
 }
 
 static void stop(simulation *world) {
@@ -160,6 +160,22 @@ static void test_decodes_go_first_and_a_prefill_gets_the_rest(void **state) {
     stop(world);
 }
 
+static void test_deep_chunks_shrink_only_beside_others(void **state) {
+    (void)state;
+    simulation *world = start((kl_scheduler_limits){4, 13, 5, 4, 64, true, 20});
+    subject stream, late;
+    add(world, &stream, 0, 1, 7);
+    step(world);
+    add(world, &late, 1, 90, 1);
+    const int32_t expected[] = {12, 20, 26, 32, 37, 42, 55, 68}; /* the stream ends after six */
+    for (size_t i = 0; i < KL_COUNT(expected); i++) {
+        step(world);
+        assert_int_equal(late.rows_computed, expected[i]);
+    }
+    drain(world);
+    stop(world);
+}
+
 static void test_the_last_row_is_computed_even_if_cached(void **state) {
     (void)state;
     simulation *world = start_with(1, 64, 64);
@@ -184,7 +200,7 @@ static void test_eviction_takes_the_oldest_tail_first(void **state) {
 
 static void test_touched_pages_go_before_fresh_ones(void **state) {
     (void)state;
-    simulation *world = start((kl_scheduler_limits){1, 64, 5, 4, 100, false});
+    simulation *world = start((kl_scheduler_limits){1, 64, 5, 4, 100, false, 0});
     for (int32_t theme = 0; theme < 20; theme++)
         assert_int_equal(cost_of(world, theme / 2, 12), 12);
     assert_int_equal(world->scheduler.pool.touched, 3);
@@ -290,6 +306,7 @@ static void test_random_traffic_keeps_every_invariant_and_ends(void **state) {
         limits.page_size = test_random_between(&random, 1, 17);
         const int32_t pool_tokens = test_random_between(&random, MAX_LENGTH, 3 * MAX_LENGTH);
         limits.page_count = KL_CEIL_DIV(pool_tokens, limits.page_size);
+        limits.costly_depth = seed % 2 ? test_random_between(&random, 1, MAX_LENGTH) : 0;
         simulation *world = start(limits);
         subject subjects[COUNT];
         for (int32_t added = 0; added < COUNT; added++) {
@@ -311,6 +328,7 @@ static void test_random_traffic_keeps_every_invariant_and_ends(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_decodes_go_first_and_a_prefill_gets_the_rest),
+        cmocka_unit_test(test_deep_chunks_shrink_only_beside_others),
         cmocka_unit_test(test_the_last_row_is_computed_even_if_cached),
         cmocka_unit_test(test_eviction_takes_the_oldest_tail_first),
         cmocka_unit_test(test_touched_pages_go_before_fresh_ones),
