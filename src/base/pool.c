@@ -5,7 +5,6 @@
 
 #include <fenv.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +13,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/system.h"
+#include "base/thread.h"
 
 enum {
     STACK_BYTES = 1 << 20,
@@ -145,16 +145,12 @@ static int start_threads(kl_pool *pool) {
     int cause = pthread_attr_init(&attributes);
     if (cause) return cause;
     cause = pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     while (!cause && pool->running < pool->size) {
         member *next = &pool->members[pool->running];
         next->pool = pool;
-        cause = pthread_create(&next->thread, &attributes, work, next);
+        cause = kl_thread_create(&next->thread, &attributes, work, next);
         if (!cause) pool->running++;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
     return cause;
 }

@@ -7,7 +7,11 @@
 #include "keel.h"
 
 /* The thread blocks every signal, so that the host's signals go to the host's threads. It inherits
- * the caller's floating-point environment. */
+ * the caller's floating-point environment. `attributes` may be NULL. Gives an errno value. */
+int kl_thread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
+                     void *argument);
+
+/* The same with default attributes, and a message on failure. */
 keel_status kl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument,
                             keel_error *error);
 
