@@ -46,9 +46,8 @@ static keel_status parse_header(const kl_mapping *mapping, json_t **header, payl
 }
 
 static kl_dtype find_dtype(const char *type) {
-    kl_dtype dtype = 0;
-    while (dtype < KL_DTYPE_COUNT && strcmp(type, kl_dtype_name(dtype)) != 0) dtype++;
-    return dtype;
+    const kl_dtype dtype = kl_dtype_named(type);
+    return kl_dtype_is_quantized(dtype) ? KL_DTYPE_COUNT : dtype;
 }
 
 /* False unless `shape` is an array of counts whose product fits. */

@@ -40,6 +40,7 @@ static void add_head_norm(kl_builder *builder, const char *name, const char *mod
                       .output = heads,
                       .inputs = {heads},
                       .gain = kl_bind_vector(builder, module, "weight", builder->config->head_size),
+                      .head_size = builder->config->head_size,
                       .epsilon = builder->config->norm_epsilon};
     kl_builder_add(builder, name, op);
 }

@@ -20,23 +20,54 @@ typedef enum kl_op_kind {
     KL_OP_ROTATE,    /* rotary position embedding of each head of `output`, in place */
     KL_OP_ATTEND, /* caches inputs[1] and [2] as keys and values; inputs[0] attends to the cache */
     KL_OP_SWIGLU, /* output = silu(inputs[0]) * inputs[1] */
+    /* Each head of inputs[0] is [query | gate]: output takes the queries, gate_output the gates. */
+    KL_OP_SPLIT_GATE,
+    KL_OP_GATE,     /* output = inputs[0] * sigmoid(inputs[1]) */
+    KL_OP_CONVOLVE, /* output = silu of each channel's causal convolution over inputs[0] */
+    /* Updates each value head's state and reads it out. inputs[0] is [queries | keys | values];
+     * inputs[1] and [2] hold each value head's decay step and write strength. */
+    KL_OP_DELTA_RULE,
+    /* From the router's logits in inputs[0], output = the numbers of the experts to use, best
+     * first and as floats, and then their weights. Each of these places is a slot. */
+    KL_OP_ROUTE,
+    /* A MATMUL for each slot of the routes in inputs[1], by that slot's expert, into that slot's
+     * part of the output. inputs[0] is one vector for all slots, or holds one for each. */
+    KL_OP_EXPERT_MATMUL,
+    /* output += the slots of inputs[0], weighted by the routes in inputs[1], and with a shared
+     * expert, inputs[2] * sigmoid(inputs[3]). */
+    KL_OP_COMBINE,
     KL_OP_KIND_COUNT
 } kl_op_kind;
 
-enum { KL_MAX_HEAD_SIZE = 256, KL_MAX_BUFFERS = 16 };
+enum {
+    KL_MAX_HEAD_SIZE = 256, /* of attention, and of a recurrent layer's keys and values */
+    KL_MAX_BUFFERS = 32,
+    KL_MAX_TAPS = 8,
+    KL_MAX_EXPERTS = 1024,
+    KL_MAX_USED_EXPERTS = 32
+};
 
 typedef struct kl_op {
     kl_op_kind kind;
     char name[48]; /* such as "layers.3.mlp.down" */
-    int32_t output, inputs[3];
+    int32_t output, inputs[4];
+    int32_t gate_output; /* SPLIT_GATE */
 
-    const kl_tensor *weight; /* EMBED, MATMUL: [outputs][inputs]; ops may share one */
-    const float *gain;       /* MATMUL: [inputs], or NULL for no norm. HEAD_NORM: [head_size] */
-    float epsilon;           /* with `gain` */
-    const float *bias;       /* MATMUL: [outputs], or NULL */
-    bool adds_to_output;     /* MATMUL: a residual connection */
+    /* EMBED, MATMUL: [outputs][inputs]; ops may share one. EXPERT_MATMUL: an array with a matrix
+     * for each expert, all of one type and shape. */
+    const kl_tensor *weight;
+    const float *gain;   /* matmuls: [inputs], or NULL for no norm. HEAD_NORM: [head_size] */
+    float epsilon;       /* with `gain` */
+    const float *bias;   /* MATMUL: [outputs], or NULL. DELTA_RULE: of the steps, [value_heads] */
+    bool adds_to_output; /* MATMUL: a residual connection */
+    bool in_f32; /* MATMUL: `portable`'s arithmetic in every profile; `weight` is not quantized */
 
-    int32_t cache_layer; /* ATTEND: which of a page's layers it owns */
+    int32_t head_size;        /* HEAD_NORM */
+    const float *taps;        /* CONVOLVE: [taps][channels], that of the oldest input first */
+    const float *decay_rates; /* DELTA_RULE: [value_heads], -exp(A_log) */
+
+    /* ATTEND: which of a page's layers it owns. CONVOLVE, DELTA_RULE: which of a state's. */
+    int32_t cache_layer;
 } kl_op;
 
 /* The shape that every attention layer of a model shares. Query head h reads KV head
@@ -46,6 +77,23 @@ typedef struct kl_attention_shape {
     int32_t head_size; /* even, and at most KL_MAX_HEAD_SIZE */
     float score_scale; /* log2(e) / sqrt(head_size): scores count in powers of two */
 } kl_attention_shape;
+
+/* The shape that every Gated DeltaNet layer of a model shares; `layers` is 0 if it has none. Each
+ * sequence has a state, which starts as zeros: for each layer the convolution's last taps - 1
+ * inputs, and a matrix of key_size by value_size for each value head. */
+typedef struct kl_recurrent_shape {
+    int32_t layers, key_heads, value_heads, key_size, value_size;
+    int32_t taps;      /* from 1 to KL_MAX_TAPS */
+    bool tiled_heads;  /* see kl_recurrent_key_head */
+    float query_scale; /* 1 / sqrt(key_size) */
+} kl_recurrent_shape;
+
+/* The shape that every layer of experts shares; `count` is 0 if the model has none. */
+typedef struct kl_expert_shape {
+    int32_t count, used;
+    bool normalizes; /* the weights of the used experts add up to 1 */
+    bool has_shared;
+} kl_expert_shape;
 
 /* Element i of a head pairs with element i + width / 2; those from `width` on are left alone. */
 typedef struct kl_rotary {
@@ -61,6 +109,8 @@ typedef struct kl_plan {
     int32_t op_count;
     int32_t buffer_count, buffer_widths[KL_MAX_BUFFERS];
     kl_attention_shape attention;
+    kl_recurrent_shape recurrent;
+    kl_expert_shape experts;
     kl_rotary rotary;
 } kl_plan;
 
@@ -76,6 +126,31 @@ static inline int32_t kl_plan_vocabulary(const kl_plan *plan) {
 static inline size_t kl_plan_kv_bytes_per_token(const kl_plan *plan) {
     const kl_attention_shape *shape = &plan->attention;
     return (size_t)4 * (size_t)shape->layers * (size_t)shape->kv_heads * (size_t)shape->head_size;
+}
+
+static inline int32_t kl_recurrent_channels(const kl_recurrent_shape *shape) {
+    return 2 * shape->key_heads * shape->key_size + shape->value_heads * shape->value_size;
+}
+
+/* transformers keeps the value heads of one key head together; a GGUF file deals them in turn. */
+static inline int32_t kl_recurrent_key_head(const kl_recurrent_shape *shape, int32_t value_head) {
+    return shape->tiled_heads ? value_head % shape->key_heads
+                              : value_head / (shape->value_heads / shape->key_heads);
+}
+
+/* The floats in one layer of a state: the convolution's, and those of all the matrices. */
+static inline size_t kl_recurrent_history_length(const kl_recurrent_shape *shape) {
+    return (size_t)(shape->taps - 1) * (size_t)kl_recurrent_channels(shape);
+}
+
+static inline size_t kl_recurrent_matrices_length(const kl_recurrent_shape *shape) {
+    return (size_t)shape->value_heads * (size_t)shape->key_size * (size_t)shape->value_size;
+}
+
+static inline size_t kl_plan_state_bytes(const kl_plan *plan) {
+    const kl_recurrent_shape *shape = &plan->recurrent;
+    return sizeof(float) * (size_t)shape->layers *
+           (kl_recurrent_history_length(shape) + kl_recurrent_matrices_length(shape));
 }
 
 float kl_score_scale(int32_t head_size);

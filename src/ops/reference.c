@@ -1,6 +1,7 @@
 #include "ops/reference.h"
 
 #include "base/sizes.h"
+#include "ops/quantized.h"
 #include "ops/tensor_core.h"
 
 /* What a profile does to the operands of a product. */
@@ -18,8 +19,7 @@ static float chain(const float *a, const float *b, int32_t count, kl_numerics nu
     return numerics == KL_HOPPER ? kl_tensor_core_chain(0, a, b, count) : fma_chain(a, b, count);
 }
 
-/* Adds the upper half of the lanes to the lower half until one is left. */
-static float fold_lanes(float *lanes, int32_t count) {
+float kl_reference_fold(float *lanes, int32_t count) {
     for (int32_t half = count / 2; half; half /= 2) {
         for (int32_t i = 0; i < half; i++) lanes[i] += lanes[i + half];
     }
@@ -28,6 +28,10 @@ static float fold_lanes(float *lanes, int32_t count) {
 
 void kl_reference_widen(float *out, const kl_tensor *tensor, int32_t row, int32_t column,
                         int32_t count) {
+    if (kl_dtype_is_quantized(tensor->dtype)) {
+        kl_dequantize(out, tensor, row, column, count);
+        return;
+    }
     const unsigned char *bytes = kl_tensor_row(tensor, row);
     bytes += (size_t)column * kl_dtype_size(tensor->dtype);
     if (tensor->dtype == KL_F32) {
@@ -48,39 +52,57 @@ float kl_reference_sum_of_squares(const float *values, int32_t count) {
         const int32_t lane = start / KL_SQUARES_GROUP % KL_SQUARES_LANES;
         lanes[lane] += kl_group_squares(values + start, count - start);
     }
-    return fold_lanes(lanes, KL_SQUARES_LANES);
+    return kl_reference_fold(lanes, KL_SQUARES_LANES);
 }
 
 float kl_reference_matmul_input(float *staged, const kl_op *op, const float *in,
                                 kl_numerics numerics) {
     const int32_t count = op->weight->columns;
+    if (op->in_f32) numerics = KL_PORTABLE;
     for (int32_t i = 0; i < count; i++) {
         staged[i] = operand(op->gain ? in[i] * op->gain[i] : in[i], numerics);
+    }
+    if (numerics == KL_PORTABLE && kl_dtype_is_quantized(op->weight->dtype)) {
+        kl_quantize_inputs(staged, staged + count, count);
     }
     if (!op->gain) return 1;
     return kl_inverse_rms(kl_reference_sum_of_squares(in, count), count, op->epsilon);
 }
 
-static float dot_with_row(const kl_tensor *weight, int32_t row, const float *staged,
-                          kl_numerics numerics) {
+static float portable_dot(const kl_tensor *weight, int32_t row, const float *staged) {
+    if (kl_dtype_is_quantized(weight->dtype)) {
+        return kl_quantized_dot(weight, row, staged, staged + weight->columns);
+    }
     float sum = 0, run[KL_MATMUL_RUN];
     for (int32_t start = 0; start < weight->columns; start += KL_MATMUL_RUN) {
         const int32_t count = KL_MIN(KL_MATMUL_RUN, weight->columns - start);
         kl_reference_widen(run, weight, row, start, count);
-        if (numerics == KL_PORTABLE) {
-            sum += fma_chain(run, staged + start, count);
-        } else {
-            for (int32_t i = 0; i < count; i++) run[i] = operand(run[i], numerics);
-            sum = kl_tensor_core_chain(sum, run, staged + start, count);
-        }
+        sum += fma_chain(run, staged + start, count);
     }
     return sum;
+}
+
+static float hopper_dot(const kl_tensor *weight, int32_t row, const float *staged) {
+    const bool quantized = kl_dtype_is_quantized(weight->dtype);
+    float sum = 0, operands[KL_MAX_BLOCK];
+    for (int32_t start = 0; start < weight->columns; start += KL_MAX_BLOCK) {
+        const int32_t count = KL_MIN(KL_MAX_BLOCK, weight->columns - start);
+        if (quantized) {
+            kl_quantized_operands(operands, weight, row, start, count);
+        } else {
+            kl_reference_widen(operands, weight, row, start, count);
+            for (int32_t i = 0; i < count; i++) operands[i] = operand(operands[i], KL_HOPPER);
+        }
+        sum = kl_tensor_core_chain(sum, operands, staged + start, count);
+    }
+    return quantized ? sum * KL_OPERAND_SHRINK : sum;
 }
 
 void kl_reference_matmul(float *out, const kl_op *op, const float *staged, float inverse_rms,
                          int32_t first, int32_t count, kl_numerics numerics) {
     for (int32_t i = first; i < first + count; i++) {
-        float value = dot_with_row(op->weight, i, staged, numerics);
+        float value = numerics == KL_PORTABLE || op->in_f32 ? portable_dot(op->weight, i, staged)
+                                                            : hopper_dot(op->weight, i, staged);
         if (op->gain) value *= inverse_rms;
         if (op->bias) value += op->bias[i];
         out[i] = op->adds_to_output ? out[i] + value : value;
@@ -105,6 +127,19 @@ void kl_reference_rotate(float *head, const kl_rotary *rotary, int32_t position)
 
 void kl_reference_swiglu(float *out, const float *gate, const float *up, int32_t count) {
     for (int32_t i = 0; i < count; i++) out[i] = kl_swiglu(gate[i], up[i]);
+}
+
+void kl_reference_split_gate(float *queries, float *gates, const float *in,
+                             const kl_attention_shape *shape) {
+    const size_t size = (size_t)shape->head_size;
+    for (size_t head = 0; head < (size_t)shape->heads; head++) {
+        memcpy(queries + head * size, in + 2 * head * size, size * sizeof *in);
+        memcpy(gates + head * size, in + (2 * head + 1) * size, size * sizeof *in);
+    }
+}
+
+void kl_reference_gate(float *out, const float *in, const float *gate, int32_t count) {
+    for (int32_t i = 0; i < count; i++) out[i] = in[i] * kl_sigmoid(gate[i]);
 }
 
 uint16_t kl_reference_to_cache(float value, kl_numerics numerics) {
@@ -149,7 +184,7 @@ static float sum_of_weights(const split *keys, kl_numerics numerics) {
     }
     float lanes[KL_WEIGHT_LANES] = {0};
     for (int32_t j = 0; j < keys->count; j++) lanes[j % KL_WEIGHT_LANES] += keys->weights[j];
-    return fold_lanes(lanes, KL_WEIGHT_LANES);
+    return kl_reference_fold(lanes, KL_WEIGHT_LANES);
 }
 
 void kl_reference_attend(float *out, const float *query, const kl_head_cache *cache, int32_t length,

@@ -10,10 +10,19 @@
 void kl_reference_widen(float *out, const kl_tensor *tensor, int32_t row, int32_t column,
                         int32_t count);
 
+/* Adds the upper half of `count` sums, a power of two, to the lower half until one is left. */
+float kl_reference_fold(float *lanes, int32_t count);
+
 float kl_reference_sum_of_squares(const float *values, int32_t count);
 
+/* The floats that a staged input takes: its values, and after them any steps. */
+static inline size_t kl_staged_length(int32_t columns) {
+    return (size_t)columns + (size_t)columns / KL_INPUT_BLOCK;
+}
+
 /* The first half of a MATMUL: writes the vector that the weights multiply, and returns the factor
- * that a normed op applies to the products. */
+ * that a normed op applies to the products. A slot of an EXPERT_MATMUL is the MATMUL whose `weight`
+ * is that slot's expert. */
 float kl_reference_matmul_input(float *staged, const kl_op *op, const float *in,
                                 kl_numerics numerics);
 
@@ -26,6 +35,27 @@ void kl_reference_head_norm(float *head, const kl_op *op, int32_t head_size);
 void kl_reference_rotate(float *head, const kl_rotary *rotary, int32_t position);
 
 void kl_reference_swiglu(float *out, const float *gate, const float *up, int32_t count);
+
+void kl_reference_split_gate(float *queries, float *gates, const float *in,
+                             const kl_attention_shape *shape);
+void kl_reference_gate(float *out, const float *in, const float *gate, int32_t count);
+
+/* One row of a CONVOLVE. `history` is [taps - 1][channels], oldest first, and moves on by a row. */
+void kl_reference_convolve(float *out, float *history, const float *in, const kl_op *op,
+                           const kl_recurrent_shape *shape);
+
+/* One row of a DELTA_RULE for one value head, whose `out`, `state` ([key_size][value_size]), decay
+ * step `a` and write strength `b` these are. `mixed` is the whole row of inputs[0]. */
+void kl_reference_delta_rule(float *out, float *state, const float *mixed, float a, float b,
+                             int32_t head, const kl_op *op, const kl_recurrent_shape *shape);
+
+/* If a logit is not finite, the first experts are used and their weights are NaN. */
+void kl_reference_route(float *routes, const float *logits, const kl_expert_shape *shape);
+
+/* `shared` and `shared_gate` count only if the shape has a shared expert. */
+void kl_reference_combine(float *out, const float *results, const float *routes,
+                          const float *shared, float shared_gate, int32_t width,
+                          const kl_expert_shape *shape);
 
 /* How the cache stores a key or value: F16 in `portable`, BF16 in `hopper`. */
 uint16_t kl_reference_to_cache(float value, kl_numerics numerics);

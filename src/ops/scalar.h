@@ -18,6 +18,9 @@ enum {
     KL_SQUARES_LANES = 32,     /* running sums that the groups are dealt to */
     KL_SPLIT_KEYS = 128,       /* keys in one split of attention */
     KL_WEIGHT_LANES = 16,      /* `portable`: running sums that a split's weights are dealt to */
+    KL_INPUT_BLOCK = 32,       /* `portable`: inputs of quantized weights that share a step */
+    KL_STATE_LANES = 8,        /* running sums of a product with a recurrent state */
+    KL_ROUTER_LANES = 32,      /* running sums that the experts' shares are dealt to */
     KL_MAX_POSITIONS = 1 << 22 /* how far kl_sincos stays accurate */
 };
 
@@ -25,6 +28,11 @@ enum {
 #define KL_ROUNDER 12582912.0F /* adding 1.5 * 2^23 leaves the nearest integer in the low bits */
 #define KL_NO_SCORE (-1e30F)   /* the largest score of no keys */
 #define KL_MASS_ONE 0x1p40F    /* the sampler's fixed-point 1 */
+
+/* `hopper` multiplies by quantized weights that are this many times too small, and scales the sum
+ * back. A bare code is a subnormal BF16 number, so a GPU makes two weights with a mask and one
+ * multiply-add, and this keeps every scale that it needs finite. */
+#define KL_OPERAND_SHRINK 0x1p32F
 
 KL_INLINE uint32_t kl_bits(float value) {
     uint32_t bits;
@@ -117,8 +125,16 @@ KL_INLINE float kl_sigmoid_denominator(float gate) {
 }
 
 /* Unlike a quotient, a reciprocal in that range has no special cases for a GPU to branch on. */
+KL_INLINE float kl_sigmoid(float gate) {
+    return 1.0F / kl_sigmoid_denominator(gate);
+}
+
+KL_INLINE float kl_silu(float gate) {
+    return gate * kl_sigmoid(gate);
+}
+
 KL_INLINE float kl_swiglu(float gate, float up) {
-    return gate * (1.0F / kl_sigmoid_denominator(gate)) * up;
+    return kl_silu(gate) * up;
 }
 
 KL_INLINE float kl_inverse_rms(float sum_of_squares, int32_t count, float epsilon) {
@@ -195,6 +211,66 @@ KL_INLINE kl_fold kl_fold_scales(float total_exponent, float part_exponent) {
 
 KL_INLINE float kl_fold_in(float total, float part, kl_fold fold) {
     return fmaf(part, fold.part_scale, total * fold.total_scale);
+}
+
+/* ---- Inputs of quantized weights in `portable` ---- */
+
+/* Orders magnitudes as unsigned integers, with NaN above them all. */
+KL_INLINE uint32_t kl_magnitude_bits(float value) {
+    return kl_bits(value) & 0x7fffffffU;
+}
+
+/* An input is about level * step. A block whose `inverse` is 0 has only levels of 0. */
+typedef struct kl_input_scale {
+    float step, inverse;
+} kl_input_scale;
+
+/* From a block's largest kl_magnitude_bits. One that is not finite makes the step NaN. */
+KL_INLINE kl_input_scale kl_input_scale_for(uint32_t largest_bits) {
+    const float largest = kl_from_bits(largest_bits);
+    const int finite = largest_bits < 0x7f800000U;
+    const kl_input_scale scale = {finite ? largest / 127.0F : kl_from_bits(0x7fc00000U),
+                                  finite && largest >= 0x1p-120F ? 127.0F / largest : 0.0F};
+    return scale;
+}
+
+/* To nearest, ties to even: from -127 to 127. */
+KL_INLINE int32_t kl_input_level(float value, kl_input_scale scale) {
+    return scale.inverse == 0.0F ? 0 : (int32_t)((value * scale.inverse + KL_ROUNDER) - KL_ROUNDER);
+}
+
+/* ---- Gated DeltaNet and experts ---- */
+
+/* e^x for x up to 0, and about 2^-125 from there down. */
+KL_INLINE float kl_exp_negative(float x) {
+    return kl_exp2(kl_at_least(x * KL_LOG2_E, -125.0F));
+}
+
+/* log(1 + e^x), from the series of log(1 + e) = 2 atanh(e / (2 + e)). */
+KL_INLINE float kl_softplus(float x) {
+    const float e = kl_exp_negative(-kl_from_bits(kl_magnitude_bits(x)));
+    const float s = e / (2.0F + e), w = s * s;
+    float p = fmaf(fmaf(fmaf(0.15384616F, w, 0.18181819F), w, 0.22222222F), w, 0.28571430F);
+    p = fmaf(fmaf(fmaf(p, w, 0.4F), w, 0.66666669F), w, 2.0F);
+    return fmaf(p, s, kl_at_least(x, 0.0F));
+}
+
+/* What is left of a state after one token. A `rate` above 0 counts as 0. */
+KL_INLINE float kl_decay(float step, float rate) {
+    return kl_exp_negative(kl_at_most(rate * kl_softplus(step), 0.0F));
+}
+
+KL_INLINE float kl_inverse_length(float sum_of_squares) {
+    return 1.0F / sqrtf(sum_of_squares + 1e-6F);
+}
+
+/* What the key adds to a column of the state, which gave `recalled` for it before decaying. */
+KL_INLINE float kl_delta(float value, float recalled, float decay, float beta) {
+    return fmaf(-decay, recalled, value) * beta;
+}
+
+KL_INLINE float kl_router_share(float logit, float top) {
+    return kl_exp_negative(logit - top);
 }
 
 /* ---- Sampling ---- */

@@ -10,16 +10,21 @@
 typedef struct kl_segment {
     int32_t first_row, row_count, first_position;
     const int32_t *pages; /* position p is slot p % page_size of pages[p / page_size] */
+    /* With recurrent layers: the slot that holds the state before first_position, which is not read
+     * at position 0, and the slot that gets the state after the last row. They may be the same.
+     * Segments may share a source, but none reads or writes another's destination. */
+    int32_t state_source, state_destination;
 } kl_segment;
 
-/* What to take from one row's logits. The two destinations are written by the time the backend's
- * wait returns, and must stay valid until then. Either may be NULL. */
+/* What to take from one row's logits. The destinations are written by the time the backend's
+ * wait returns, and must stay valid until then. Any may be NULL. */
 typedef struct kl_readout {
     int32_t row;
     kl_sampling sampling;
     const kl_logit_edit *edits; /* [sampling.edit_count] */
     kl_sample *sample;
     float *logits; /* [vocabulary], raw */
+    float *hidden; /* the head's input, before its norm */
 } kl_readout;
 
 typedef struct kl_step {

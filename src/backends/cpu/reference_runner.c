@@ -24,7 +24,7 @@ static float *row_of(const runner *self, int32_t buffer, int32_t row) {
 }
 
 static float *staged_row(const runner *self, int32_t row) {
-    return self->staged + (size_t)row * (size_t)self->op->weight->columns;
+    return self->staged + (size_t)row * kl_staged_length(self->op->weight->columns);
 }
 
 static int32_t output_width(const runner *self) {
@@ -130,6 +130,10 @@ static void read_out(void *job, int32_t row, int32_t thread) {
     const int32_t vocabulary = output_width(self);
     const float *logits = row_of(self, self->op->output, row);
     if (readout->logits) memcpy(readout->logits, logits, (size_t)vocabulary * sizeof *logits);
+    if (readout->hidden) {
+        memcpy(readout->hidden, row_of(self, self->op->inputs[0], readout->row),
+               (size_t)self->op->weight->columns * sizeof *readout->hidden);
+    }
     if (readout->sample) {
         kl_reference_sample(readout->sample, logits,
                             self->scratch + (size_t)row * (size_t)vocabulary, vocabulary,
@@ -154,7 +158,7 @@ static void run_op(runner *self, const kl_op *op) {
         kl_pool_run(pool, attend, self, rows * self->cpu->plan->attention.heads);
         break;
     case KL_OP_SWIGLU: kl_pool_run(pool, swiglu, self, rows); break;
-    case KL_OP_KIND_COUNT: break;
+    default: break;
     }
 }
 
@@ -183,7 +187,7 @@ static void *lay_out(const kl_cpu *cpu, kl_arena *arena) {
         const size_t width = (size_t)plan->buffer_widths[buffer];
         layout.buffers[buffer] =
             kl_arena_take(arena, (is_logits ? LOGIT_ROWS : rows) * width, sizeof(float));
-        if (!is_logits) widest_input = KL_MAX(widest_input, width);
+        if (!is_logits) widest_input = KL_MAX(widest_input, kl_staged_length((int32_t)width));
     }
     layout.staged = kl_arena_take(arena, rows * widest_input, sizeof(float));
     layout.inverse_rms = kl_arena_take(arena, rows, sizeof(float));

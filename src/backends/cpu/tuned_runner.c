@@ -52,7 +52,7 @@ static void run_on_row(const row_job *job, const kl_op *op, int32_t row) {
                               kl_tuned_row(self, op->inputs[1], row), width);
         break;
     case KL_OP_MATMUL:
-    case KL_OP_KIND_COUNT: break;
+    default: break;
     }
 }
 

@@ -105,7 +105,7 @@ static void check_product(const kl_cpu_kernels *kernels, uint64_t *seed, product
 
 static void check_each_type(const kl_cpu_kernels *kernels, uint64_t *seed, int32_t rows,
                             int32_t outputs, int32_t columns) {
-    for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+    for (kl_dtype dtype = 0; dtype <= KL_F32; dtype++) {
         const unsigned options = (unsigned)test_random_between(seed, 0, ALL_OPTIONS);
         check_product(kernels, seed, (product){dtype, rows, outputs, columns, options, ORDINARY});
     }
@@ -149,7 +149,7 @@ static void every_option_on_unusual_values(void **state) {
     uint64_t seed = 4;
     for (int32_t trial = 0; trial < 6; trial++) {
         const int32_t rows = trial ? 3 : 3 * kernels->tile_height + 1;
-        for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+        for (kl_dtype dtype = 0; dtype <= KL_F32; dtype++) {
             for (unsigned options = 0; options <= ALL_OPTIONS; options++) {
                 const int32_t outputs = kernels->panel_width + 1;
                 check_product(kernels, &seed, (product){dtype, rows, outputs, 20, options, TINY});
@@ -164,7 +164,7 @@ static void packed_rows_read_back(void **state) {
     const kl_cpu_kernels *kernels = isa_of(state)->kernels;
     enum { COLUMNS = 21 };
     uint64_t seed = 5;
-    for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+    for (kl_dtype dtype = 0; dtype <= KL_F32; dtype++) {
         for (value_kind kind = 0; kind < VALUE_KIND_COUNT; kind++) {
             const product shape = {dtype, 1, 2 * kernels->panel_width + 5, COLUMNS, 0, kind};
             const kl_tensor weight = random_weight(&seed, &shape);

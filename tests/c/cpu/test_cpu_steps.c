@@ -68,7 +68,7 @@ static bool run_step(kl_backend *backend, const workload *work, const schedule *
         const int32_t count = KL_MIN(plan->chunk, work->lengths[sequence] - start);
         if (count <= 0) continue;
         segments[step.segment_count++] =
-            (kl_segment){step.row_count, count, start, pages[sequence]};
+            (kl_segment){step.row_count, count, start, pages[sequence], 0, 0};
         for (int32_t position = start; position < start + count; position++, step.row_count++) {
             const int32_t index = position / plan->block_size;
             pages[sequence][index] = backend->info.num_blocks - 1 - index * SEQUENCES - sequence;
@@ -137,10 +137,10 @@ static tiny_model narrow_model(void) {
 static void every_family_and_type(void **state) {
     const char *isa = isa_of(state)->name;
     static const char *const FAMILIES[] = {"qwen3", "qwen2", "llama"};
-    for (int32_t i = 0; i < 2 * KL_DTYPE_COUNT; i++) {
+    for (int32_t i = 0; i < 2 * KL_FLOAT_TYPE_COUNT; i++) {
         tiny_model model = narrow_model();
         model.family = FAMILIES[i / 2];
-        model.dtype = (kl_dtype)(i % KL_DTYPE_COUNT);
+        model.dtype = (kl_dtype)(i % KL_FLOAT_TYPE_COUNT);
         model.tied = i % 2;
         model.feed_forward = model.vocabulary = KL_BLOCK_OUTPUTS + 7;
         workload work = open_workload(model, 20);

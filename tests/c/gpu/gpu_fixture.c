@@ -143,7 +143,7 @@ void runner_step(runner *self, const int32_t *counts, int32_t sequences, const k
         assert_true(step.row_count + count <= MAX_ROWS);
         grow_sequence(self, sequence, first + count);
         segments[step.segment_count++] =
-            (kl_segment){step.row_count, count, first, self->page_tables[sequence]};
+            (kl_segment){step.row_count, count, first, self->page_tables[sequence], 0, 0};
         for (int32_t i = 0; i < count; i++)
             tokens[step.row_count++] = token_at(self, sequence, first + i);
     }

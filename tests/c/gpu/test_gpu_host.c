@@ -214,7 +214,7 @@ static void test_queued_steps_keep_their_inputs(void **state) {
         readouts[row] = (kl_readout){.row = row, .sample = &samples[row]};
     for (int32_t i = 0; i < 7; i++) {
         const int32_t rows = i % 2 ? ROWS : 1;
-        const kl_segment segment = {0, rows, i, pages};
+        const kl_segment segment = {0, rows, i, pages, 0, 0};
         assert_ok(backend->methods->submit(
             backend, &(kl_step){rows, 1, rows, tokens, &segment, readouts}, &error));
     }
@@ -232,7 +232,7 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
     (void)state;
     uint64_t seed = 1;
     for (int i = 0; i < 20000; i++) {
-        const kl_matmul_sizes sizes = {(kl_dtype)(i % KL_DTYPE_COUNT),
+        const kl_matmul_sizes sizes = {(kl_dtype)(i % KL_FLOAT_TYPE_COUNT),
                                        128 * test_random_between(&seed, 1, i % 2 ? 60 : 2000),
                                        128 * test_random_between(&seed, 1, 250),
                                        test_random_between(&seed, 1, i % 5 ? 70 : 9000)};
@@ -286,7 +286,8 @@ static void test_spans_cover_each_split_once(void **state) {
         const int32_t rows = test_random_between(&seed, 1, round % 2 ? 4 : ROWS);
         for (int32_t row = 0; row < rows; row++) {
             const int32_t longest = test_random(&seed) % 4 ? 700 : LONGEST;
-            segments[row] = (kl_segment){row, 1, test_random_between(&seed, 0, longest - 1), pages};
+            segments[row] =
+                (kl_segment){row, 1, test_random_between(&seed, 0, longest - 1), pages, 0, 0};
         }
         const kl_step step = {rows, rows, 0, tokens, segments, NULL};
         const kl_gpu_shape shape =

@@ -60,8 +60,12 @@ static void check_vocabulary(int32_t vocabulary) {
     for (int32_t row = 0; row < ROWS; row++) {
         const kl_sampling how = random_sampling(&seed, vocabulary);
         counts[row] = 1;
-        readouts[row] = (kl_readout){row, how, random_edits(&seed, how.edit_count, vocabulary),
-                                     &samples[row], logits + (size_t)row * (size_t)vocabulary};
+        readouts[row] = (kl_readout){row,
+                                     how,
+                                     random_edits(&seed, how.edit_count, vocabulary),
+                                     &samples[row],
+                                     logits + (size_t)row * (size_t)vocabulary,
+                                     NULL};
     }
     runner_step(&gpu, counts, ROWS, readouts, ROWS);
     for (int32_t row = 0; row < ROWS; row++) {

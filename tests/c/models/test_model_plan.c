@@ -83,7 +83,7 @@ static const char *stored_bytes(const weights_file *file, const char *name) {
 
 static void matrices_stay_as_stored_and_vectors_widen(void **state) {
     (void)state;
-    for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+    for (kl_dtype dtype = 0; dtype <= KL_F32; dtype++) {
         tiny_model tiny = tiny_model_default();
         tiny.dtype = dtype;
         const kl_path folder = tiny_model_write(&tiny);

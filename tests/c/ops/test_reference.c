@@ -90,7 +90,7 @@ static void matmul_with_norm_bias_and_residual(void **state) {
     static const int32_t COLUMNS[] = {1, 15, 16, 17, 127, 128, 129, 513, MOST_COLUMNS};
     uint64_t seed = 1;
     for (kl_numerics numerics = 0; numerics < KL_NUMERICS_COUNT; numerics++) {
-        for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+        for (kl_dtype dtype = 0; dtype <= KL_F32; dtype++) {
             for (size_t i = 0; i < KL_COUNT(COLUMNS); i++) {
                 check_matmul(dtype, COLUMNS[i], false, numerics, &seed);
                 check_matmul(dtype, COLUMNS[i], true, numerics, &seed);

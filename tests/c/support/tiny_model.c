@@ -51,7 +51,7 @@ static void add_entry(writer *out, const char *module, const char *part, json_t 
         json_pack("{s:s, s:o, s:[II]}", "dtype", kl_dtype_name(out->dtype), "shape", shape,
                   "data_offsets", (json_int_t)begin, (json_int_t)out->data.length);
     assert_int_equal(json_object_set_new(out->header, name, entry), 0);
-    if (out->model->dtype == TINY_MIXED_TYPES) out->dtype = (out->dtype + 1) % KL_DTYPE_COUNT;
+    if (out->model->dtype == TINY_MIXED_TYPES) out->dtype = (out->dtype + 1) % KL_FLOAT_TYPE_COUNT;
 }
 
 static void add_vector(writer *out, const char *module, const char *part, int32_t length,
@@ -123,7 +123,7 @@ static void write_weights(const tiny_model *model, const char *folder) {
     writer out = {.model = model,
                   .random = model->seed,
                   .header = json_object(),
-                  .dtype = model->dtype % KL_DTYPE_COUNT};
+                  .dtype = model->dtype % KL_FLOAT_TYPE_COUNT};
     add_matrix(&out, "model.embed_tokens", model->vocabulary, model->hidden, model->nan_token);
     for (int32_t layer = 0; layer < model->layers; layer++) {
         snprintf(out.scope, sizeof out.scope, "model.layers.%d.", layer);
