@@ -53,7 +53,7 @@ set_target_properties(keel_static keel_shared PROPERTIES OUTPUT_NAME keel)
 set_target_properties(keel_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 # The program, which sees the library through keel.h alone.
-foreach(layer terminal hub openai server cli)
+foreach(layer terminal hub openai verify server cli)
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(examples)

@@ -9,3 +9,7 @@ set_target_properties(keel PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_
 # keel bench --url
 target_sources(keel PRIVATE bench_client.c bench_common.c bench_load.c bench_stream.c bench_url.c)
 target_link_libraries(keel PRIVATE PkgConfig::libcurl)
+
+# Receipts and keel probe
+target_sources(keel PRIVATE evidence.c)
+target_link_libraries(keel PRIVATE keel_verify)

@@ -2,6 +2,7 @@
 
 #include "cli/bench_measure.h"
 #include "cli/commands.h"
+#include "cli/evidence.h"
 #include "cli/report.h"
 #include "terminal/progress.h"
 
@@ -97,6 +98,12 @@ static void write_result(buffer *out, bench_shape shape, const double *figures) 
     buffer_text(out, "}");
 }
 
+static void add_to_receipt(receipt *kept, bench_shape shape, const double *figures) {
+    bench_add_case(kept, shape, 0, NULL);
+    receipt_add_speed(kept, figure_names[PREFILL_RATE], figures[PREFILL_RATE]);
+    receipt_add_speed(kept, figure_names[DECODE_RATE], figures[DECODE_RATE]);
+}
+
 static void print_head(const char *name, const keel_runtime_info *runtime, int32_t repeats) {
     printf("%s on %s, median of %d\n\n", name, describe_runtime(runtime).text, repeats);
     printf("%6s%7s%12s%15s%15s%15s%15s\n", "input", "output", "concurrency", "prefill tok/s",
@@ -110,7 +117,7 @@ static void print_result(bench_shape shape, const double *figures) {
 }
 
 static int run_bench(const session *opened, const char *name, const bench_plan *plan,
-                     int32_t repeats) {
+                     int32_t repeats, receipt *kept) {
     if (!check_capacity(plan, opened->runtime)) return EXIT_BAD_INPUT;
     buffer json = {0};
     write_head(&json, name, opened->runtime, repeats);
@@ -124,6 +131,7 @@ static int run_bench(const session *opened, const char *name, const bench_plan *
         status = measure_shape(opened, shape, repeats, &random, figures);
         if (status != EXIT_OK) break;
         write_result(&json, shape, figures);
+        add_to_receipt(kept, shape, figures);
         if (!plan->json) print_result(shape, figures);
         if (!flush_output()) status = EXIT_FAILED;
     }
@@ -147,6 +155,7 @@ int command_bench(int argc, char **argv) {
     keel_options options = {.size = sizeof options};
     bench_plan plan = bench_default_plan();
     int32_t repeats = 3;
+    evidence run = {0};
     const command_syntax syntax = {
         .name = "bench",
         .operands = {"MODEL"},
@@ -158,15 +167,21 @@ int command_bench(int argc, char **argv) {
             "To measure a server instead, see 'keel bench --url URL --help'.\n",
         .groups = {{"Options", bench_plan_flags, &plan},
                    {"Runs", repeat_flags, &repeats},
+                   {"Evidence", evidence_flags, &run},
                    {"Engine", engine_flags, &options}},
     };
     const char *name;
     parse_arguments(&syntax, argc, argv, &name);
     if (!options.max_num_seqs) options.max_num_seqs = largest(&plan.concurrencies);
 
-    session opened;
-    int status = session_open(&opened, name, &options);
-    if (status == EXIT_OK) status = run_bench(&opened, name, &plan, repeats);
+    session opened = {0};
+    int status = evidence_begin(&run, "bench", argc, argv);
+    if (status == EXIT_OK) status = session_open(&opened, name, &options);
+    if (status == EXIT_OK) {
+        receipt_add_model(run.receipt, opened.path);
+        receipt_add_runtime(run.receipt, opened.runtime, &options);
+        status = run_bench(&opened, name, &plan, repeats, run.receipt);
+    }
     session_close(&opened);
-    return status;
+    return evidence_end(&run, status == EXIT_OK ? "measured" : NULL, status);
 }

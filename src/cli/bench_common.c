@@ -63,6 +63,17 @@ void bench_write_shape(buffer *out, bench_shape shape) {
     }
 }
 
+void bench_add_case(receipt *kept, bench_shape shape, double rate, const char *failure) {
+    char name[128], arrivals[48] = "", concurrency[32] = "";
+    if (shape.concurrency) {
+        snprintf(concurrency, sizeof concurrency, ", concurrency %d", shape.concurrency);
+    }
+    if (rate > 0) snprintf(arrivals, sizeof arrivals, ", %g arrivals a second", rate);
+    snprintf(name, sizeof name, "input %d, output %d%s%s", shape.input_length, shape.output_length,
+             concurrency, arrivals);
+    receipt_add_case(kept, name, failure);
+}
+
 void bench_print_figure(int width, double figure) {
     if (isnan(figure)) {
         printf("%*s", width, "-");

@@ -3,7 +3,7 @@
 #define KEEL_CLI_BENCH_COMMON_H
 
 #include "cli/flags.h"
-#include "openai/buffer.h"
+#include "verify/receipt.h"
 
 enum { LONGEST_LIST = 16 };
 
@@ -33,6 +33,9 @@ bench_shape bench_warm_up(bench_shape shape);
 
 /* Opens the JSON object of a shape's results. A concurrency of 0, which is no limit, is null. */
 void bench_write_shape(buffer *out, bench_shape shape);
+
+/* Adds a shape to the receipt, as a case to which speeds can then be added. */
+void bench_add_case(receipt *kept, bench_shape shape, double rate, const char *failure);
 
 /* Prints a figure to the right of a column, or a dash for NaN. */
 void bench_print_figure(int width, double figure);

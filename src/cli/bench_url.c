@@ -7,6 +7,7 @@
 
 #include "cli/bench_load.h"
 #include "cli/commands.h"
+#include "cli/evidence.h"
 #include "cli/report.h"
 
 enum {
@@ -76,6 +77,14 @@ static void write_result(buffer *out, const bench_load *load, const load_result 
         buffer_text(out, "}");
     }
     buffer_text(out, "}");
+}
+
+static void add_to_receipt(receipt *kept, const bench_load *load, const load_result *result) {
+    const token_counts *tokens = &result->tokens;
+    bench_add_case(kept, load->shape, load->rate, result->failed ? "requests failed" : NULL);
+    receipt_add_speed(kept, "requests_per_second", result->completed / result->seconds);
+    receipt_add_speed(kept, "input_tokens_per_second", (double)tokens->input / result->seconds);
+    receipt_add_speed(kept, "output_tokens_per_second", (double)tokens->output / result->seconds);
 }
 
 static void print_result(const bench_load *load, const load_result *result) {
@@ -159,8 +168,10 @@ static uint64_t new_seed(void) {
     return (uint64_t)now.tv_sec << 32 | (uint64_t)now.tv_nsec;
 }
 
-static int run_bench(bench_client *client, const server_settings *settings,
-                     const bench_plan *plan) {
+/* Sets `verdict` unless the run breaks off. */
+static int run_bench(bench_client *client, const server_settings *settings, const bench_plan *plan,
+                     receipt *kept, const char **verdict) {
+    receipt_add_device(kept, "server", settings->model);
     uint64_t random = new_seed();
     if (!warm_up(client, settings->model, bench_shape_at(plan, 0), &random)) return EXIT_FAILED;
     buffer json = {0};
@@ -182,6 +193,7 @@ static int run_bench(bench_client *client, const server_settings *settings,
         working = bench_run_load(client, &load, &random, &result);
         if (!working) break;
         write_result(&json, &load, &result);
+        add_to_receipt(kept, &load, &result);
         if (!plan->json) print_result(&load, &result);
         working = flush_output();
         report_trouble(&load, &result);
@@ -190,6 +202,7 @@ static int run_bench(bench_client *client, const server_settings *settings,
     buffer_text(&json, "]}");
     if (working && plan->json) working = print_line(&json);
     buffer_free(&json);
+    if (working) *verdict = all_completed ? "measured" : "requests failed";
     return working && all_completed ? EXIT_OK : EXIT_FAILED;
 }
 
@@ -198,6 +211,7 @@ int command_bench_url(int argc, char **argv) {
     plan.concurrencies.values[0] = 0;
     server_settings settings = {
         .url = "", .api_key = getenv("KEEL_API_KEY"), .timeout = DEFAULT_TIMEOUT};
+    evidence run = {0};
     const command_syntax syntax = {
         .name = "bench --url URL",
         .operands = {"[MODEL]"},
@@ -206,21 +220,26 @@ int command_bench_url(int argc, char **argv) {
             "for each combination of the three lists. MODEL defaults to the server's first.\n"
             "With --request-rate, there is no limit on concurrency unless you give one.\n"
             "--num-prompts defaults to 4 for each stream and at least 16, or to 100 at a rate.\n",
-        .groups = {{"Server", server_flags, &settings}, {"Options", bench_plan_flags, &plan}},
+        .groups = {{"Server", server_flags, &settings},
+                   {"Options", bench_plan_flags, &plan},
+                   {"Evidence", evidence_flags, &run},
+                   {"The server, in a receipt", comparator_flags, &run}},
     };
     parse_arguments(&syntax, argc, argv, &settings.model);
     if (!plan.concurrencies.values[0] && settings.rate == 0) plan.concurrencies.values[0] = 1;
 
     bench_client *client;
     buffer listed = {0};
+    const char *verdict = NULL;
     int status = bench_client_open(settings.url, settings.api_key ? settings.api_key : "",
                                    settings.timeout, &client);
+    if (status == EXIT_OK) status = evidence_begin(&run, "bench --url", argc, argv);
     if (status == EXIT_OK && !settings.model) {
         if (!find_model(client, &listed)) status = EXIT_FAILED;
         settings.model = listed.data;
     }
-    if (status == EXIT_OK) status = run_bench(client, &settings, &plan);
+    if (status == EXIT_OK) status = run_bench(client, &settings, &plan, run.receipt, &verdict);
     buffer_free(&listed);
     bench_client_close(client);
-    return status;
+    return evidence_end(&run, verdict, status);
 }

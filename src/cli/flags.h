@@ -33,7 +33,7 @@ typedef struct flag_group {
     void *values;
 } flag_group;
 
-enum { MAX_OPERANDS = 4, MAX_FLAG_GROUPS = 4 };
+enum { MAX_OPERANDS = 4, MAX_FLAG_GROUPS = 6 };
 
 typedef struct command_syntax {
     const char *name;

@@ -70,14 +70,17 @@ int check_chat_template(keel_model *model) {
 
 int session_open(session *opened, const char *name, const keel_options *options) {
     *opened = (session){0};
-    int status = open_model(name, &opened->model);
-    if (status != EXIT_OK) return status;
+    keel_error error;
+    if (hub_resolve(name, &opened->path, &error) != KEEL_OK ||
+        keel_model_open(opened->path, &opened->model, &error) != KEEL_OK) {
+        session_close(opened);
+        return report_error(&error);
+    }
     const keel_model_info *info = keel_model_get_info(opened->model);
     report("%s: %s, context %d, rotary %s", name, info->architecture, info->context_length,
            info->rotary);
     for (size_t i = 0; i < info->warning_count; i++) report("warning: %s", info->warnings[i]);
 
-    keel_error error;
     if (keel_engine_create(opened->model, options, &opened->engine, &error) != KEEL_OK ||
         keel_model_get_tokenizer(opened->model, &opened->tokenizer, &error) != KEEL_OK) {
         session_close(opened);
@@ -91,6 +94,7 @@ int session_open(session *opened, const char *name, const keel_options *options)
 void session_close(session *opened) {
     keel_engine_destroy(opened->engine);
     keel_model_close(opened->model);
+    free(opened->path);
     *opened = (session){0};
 }
 

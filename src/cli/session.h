@@ -9,6 +9,7 @@ extern const flag engine_flags[];   /* into a keel_options */
 extern const flag sampling_flags[]; /* into an openai_defaults */
 
 typedef struct session {
+    char *path; /* the folder or file that the name came to */
     keel_model *model;
     const keel_tokenizer *tokenizer; /* NULL if the model has none */
     keel_engine *engine;

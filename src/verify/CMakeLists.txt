@@ -1,0 +1,13 @@
+pkg_check_modules(libcrypto REQUIRED IMPORTED_TARGET libcrypto>=3)
+
+# Git is asked at every build, and source.c is rewritten only when its answer has changed.
+add_custom_target(keel_source
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/source.cmake
+  BYPRODUCTS source.c COMMENT "Reading the source commit")
+
+add_library(keel_verify STATIC document.c finding.c model_hashes.c output_file.c sha256.c)
+target_link_libraries(keel_verify PUBLIC keel_hub keel_openai PRIVATE PkgConfig::libcrypto)
+
+# Receipts
+target_sources(keel_verify PRIVATE receipt.c receipt_machine.c receipt_pair.c receipt_verify.c
+  ${CMAKE_CURRENT_BINARY_DIR}/source.c)
