@@ -383,6 +383,53 @@ KEEL_API keel_status keel_context_get_logits(keel_context *context, size_t row,
 KEEL_API keel_status keel_context_truncate(keel_context *context, int32_t sequence, int32_t length,
                                            keel_error *error);
 
+/* ---- Observing a forward pass ---- */
+
+typedef struct keel_op_output {
+    int32_t width;
+    /* These three are NULL if the output never reached memory. */
+    const char *type;       /* "F32", or "BF16" if only that rounding of it did */
+    const uint64_t *hashes; /* keel_hash_logits of each row */
+    const float *values;    /* row i starts at values[i * stride] */
+    size_t stride;
+} keel_op_output;
+
+/* An op that has run. It and all that it points to last only as long as the call to on_op. */
+typedef struct keel_op {
+    const char *name;   /* such as "layers.3.mlp.down" */
+    const char *kind;   /* such as "matmul" */
+    const char *kernel; /* that ran it, perhaps together with its neighbours */
+    const char *device;
+    bool head;    /* it multiplied by the model's head, and its output is the returned logits */
+    bool unfused; /* it ran apart from its neighbours only because of `every_output` */
+
+    const char *weight;        /* its name in the file, or NULL if the op has none */
+    const char *stored_type;   /* in the file */
+    const char *computed_type; /* as the kernel read it */
+    int32_t weight_rows, weight_columns;
+
+    const keel_row *rows; /* a backend may leave out rows on which no wanted logits depend */
+    size_t row_count;
+    const int32_t *input_widths;
+    size_t input_count;
+    const keel_op_output *const *outputs;
+    size_t output_count;
+} keel_op;
+
+typedef struct keel_observer {
+    size_t size;
+    /* Called from within keel_context_forward, on its thread, for each op of each step in turn. An
+     * op may come in several parts, each with some of its rows. It must not use the context. */
+    void (*on_op)(void *argument, const keel_op *op);
+    void *argument;
+    bool every_output; /* unfuse kernels until each op's output reaches memory */
+    uint8_t reserved[7];
+} keel_observer;
+
+/* Reports the ops of later batches to a copy of `observer`; NULL ends that. It changes no bit. */
+KEEL_API keel_status keel_context_observe(keel_context *context, const keel_observer *observer,
+                                          keel_error *error);
+
 #ifdef __cplusplus
 }
 #endif

@@ -3,8 +3,7 @@
 #ifndef KEEL_BACKENDS_BACKEND_H
 #define KEEL_BACKENDS_BACKEND_H
 
-#include "ops/plan.h"
-#include "ops/step.h"
+#include "backends/observer.h"
 
 typedef struct kl_backend kl_backend;
 
@@ -17,6 +16,9 @@ typedef struct kl_backend_methods {
     /* Sets every byte of a page. No result depends on slots that its sequence has not written. */
     keel_status (*fill_page)(kl_backend *backend, int32_t page, uint8_t byte, keel_error *error);
     void (*destroy)(kl_backend *backend);
+    /* Reports each op of later steps to `observer`, or to nobody if that is NULL. No step is
+     * running. NULL in a backend that cannot say what it runs. */
+    keel_status (*observe)(kl_backend *backend, kl_observer *observer, keel_error *error);
 } kl_backend_methods;
 
 /* The first member of each backend's own struct. */

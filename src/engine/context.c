@@ -19,6 +19,8 @@ typedef struct sequence_state {
 
 struct keel_context {
     kl_backend *backend;
+    const kl_plan *plan;
+    kl_observer *observer; /* or NULL */
     int32_t vocabulary;
     kl_page_pool pool;
     sequence_state *sequences; /* [max_num_seqs] */
@@ -38,8 +40,9 @@ static keel_status load(keel_context *context, keel_model *model, const keel_opt
                         keel_error *error) {
     const keel_model_info *model_info = keel_model_get_info(model);
     context->vocabulary = model_info->vocabulary_size;
-    KL_TRY(kl_backend_create(kl_model_plan(model), model_info->context_length, options,
-                             &context->backend, error));
+    context->plan = kl_model_plan(model);
+    KL_TRY(kl_backend_create(context->plan, model_info->context_length, options, &context->backend,
+                             error));
     const keel_runtime_info *info = &context->backend->info;
     const size_t rows = (size_t)info->max_num_batched_tokens, seats = (size_t)info->max_num_seqs;
     const size_t table_size = (size_t)KL_CEIL_DIV(info->max_model_len, info->block_size);
@@ -78,6 +81,7 @@ void keel_context_destroy(keel_context *context) {
         keel_context_synchronize(context, NULL);
         context->backend->methods->destroy(context->backend);
     }
+    kl_observer_destroy(context->observer);
     kl_page_pool_free(&context->pool);
     free(context->sequences);
     free(context->page_tables);
@@ -232,6 +236,7 @@ static keel_status submit_step(keel_context *context, const keel_row *rows,
         const kl_segment *segment = context->sequences[rows[i].sequence].segment;
         const int32_t row = segment->first_row + rows[i].position - segment->first_position;
         context->tokens[row] = rows[i].token;
+        if (context->observer) context->observer->step_rows[row] = rows[i];
         context->readouts[row] = (kl_readout){.row = row, .logits = row_logits[i]};
     }
     for (int32_t i = 0; i < count; i++) {
@@ -293,4 +298,20 @@ keel_status keel_context_truncate(keel_context *context, int32_t sequence, int32
     }
     set_length(context, state, length);
     return KEEL_OK;
+}
+
+keel_status keel_context_observe(keel_context *context, const keel_observer *observer,
+                                 keel_error *error) {
+    kl_backend *backend = context->backend;
+    if (!backend->methods->observe) {
+        return KL_FAIL(error, KEEL_UNSUPPORTED, "the %s cannot be observed",
+                       backend->info.device_name);
+    }
+    KL_TRY(keel_context_synchronize(context, error));
+    kl_observer *next = NULL;
+    if (observer) KL_TRY(kl_observer_create(observer, context->plan, &backend->info, &next, error));
+    const keel_status status = backend->methods->observe(backend, next, error);
+    kl_observer_destroy(status == KEEL_OK ? context->observer : next);
+    if (status == KEEL_OK) context->observer = next;
+    return status;
 }

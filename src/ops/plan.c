@@ -13,6 +13,29 @@ static const struct {
     int32_t version;
 } PROFILES[KL_NUMERICS_COUNT] = {[KL_PORTABLE] = {"portable", 1}, [KL_HOPPER] = {"hopper", 1}};
 
+static const struct {
+    const char *name;
+    int32_t inputs;
+} KINDS[KL_OP_KIND_COUNT] = {
+    [KL_OP_EMBED] = {"embed", 0},           [KL_OP_MATMUL] = {"matmul", 1},
+    [KL_OP_HEAD_NORM] = {"head_norm", 1},   [KL_OP_ROTATE] = {"rotate", 1},
+    [KL_OP_ATTEND] = {"attend", 3},         [KL_OP_SWIGLU] = {"swiglu", 2},
+    [KL_OP_SPLIT_GATE] = {"split_gate", 1}, [KL_OP_GATE] = {"gate", 2},
+    [KL_OP_CONVOLVE] = {"convolve", 1},     [KL_OP_DELTA_RULE] = {"delta_rule", 3},
+    [KL_OP_ROUTE] = {"route", 1},           [KL_OP_EXPERT_MATMUL] = {"expert_matmul", 2},
+    [KL_OP_COMBINE] = {"combine", 2},
+};
+
+const char *kl_op_kind_name(kl_op_kind kind) {
+    assert(KINDS[kind].name);
+    return KINDS[kind].name;
+}
+
+int32_t kl_op_input_count(const kl_plan *plan, const kl_op *op) {
+    const bool adds_shared = op->kind == KL_OP_COMBINE && plan->experts.has_shared;
+    return KINDS[op->kind].inputs + (adds_shared ? 2 : 0);
+}
+
 const char *kl_numerics_name(kl_numerics numerics) {
     return PROFILES[numerics].name;
 }

@@ -42,6 +42,7 @@ typedef enum kl_op_kind {
 enum {
     KL_MAX_HEAD_SIZE = 256, /* of attention, and of a recurrent layer's keys and values */
     KL_MAX_BUFFERS = 32,
+    KL_MAX_OP_OUTPUTS = 2,
     KL_MAX_TAPS = 8,
     KL_MAX_EXPERTS = 1024,
     KL_MAX_USED_EXPERTS = 32
@@ -151,6 +152,19 @@ static inline size_t kl_plan_state_bytes(const kl_plan *plan) {
     const kl_recurrent_shape *shape = &plan->recurrent;
     return sizeof(float) * (size_t)shape->layers *
            (kl_recurrent_history_length(shape) + kl_recurrent_matrices_length(shape));
+}
+
+const char *kl_op_kind_name(kl_op_kind kind);
+
+/* How many of an op's `inputs` count. */
+int32_t kl_op_input_count(const kl_plan *plan, const kl_op *op);
+
+static inline int32_t kl_op_output_count(const kl_op *op) {
+    return op->kind == KL_OP_SPLIT_GATE ? 2 : 1;
+}
+
+static inline int32_t kl_op_output(const kl_op *op, int32_t index) {
+    return index ? op->gate_output : op->output;
 }
 
 float kl_score_scale(int32_t head_size);

@@ -1,5 +1,5 @@
 target_sources(keel_objects PRIVATE cpu_backend.c isa.c reference_runner.c tuned_attention.c
-  tuned_matmul.c tuned_runner.c tuned_weights.c)
+  tuned_matmul.c tuned_report.c tuned_runner.c tuned_weights.c)
 
 # Only these files may use more than the baseline instruction set; isa.c decides whether they run.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

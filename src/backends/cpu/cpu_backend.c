@@ -62,8 +62,17 @@ static void destroy(kl_backend *backend) {
     free(self);
 }
 
-static const kl_backend_methods METHODS = {
-    .submit = submit, .wait = wait_for_steps, .fill_page = fill_page, .destroy = destroy};
+static keel_status observe(kl_backend *backend, kl_observer *observer, keel_error *error) {
+    (void)error;
+    ((cpu_backend *)backend)->cpu.observer = observer;
+    return KEEL_OK;
+}
+
+static const kl_backend_methods METHODS = {.submit = submit,
+                                           .wait = wait_for_steps,
+                                           .fill_page = fill_page,
+                                           .destroy = destroy,
+                                           .observe = observe};
 
 /* Running streams wait for a whole step, so it has about the fewest rows that keep the kernels at
  * full speed. More threads want more, to cut into blocks. */
@@ -82,6 +91,7 @@ static keel_status choose_runner(cpu_backend *self, const char *isa_name, keel_e
                       kl_numerics_name(self->cpu.numerics));
     }
     self->cpu.kernels = isa->kernels;
+    self->cpu.isa = isa->name;
     self->runner = isa->kernels ? &kl_tuned_runner : &kl_reference_runner;
     self->base.info.device_name = isa->name;
     return KEEL_OK;

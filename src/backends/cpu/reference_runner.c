@@ -162,18 +162,39 @@ static void run_op(runner *self, const kl_op *op) {
     }
 }
 
+static void report(const runner *self) {
+    if (!self->cpu->observer) return;
+    const kl_op *op = self->op;
+    kl_op_report ran = {.op = op,
+                        .family = "reference",
+                        .kernel = kl_op_kind_name(op->kind),
+                        .weight_type = op->weight ? op->weight->dtype : KL_F32,
+                        .readouts = self->readouts,
+                        .row_count = self->row_count};
+    for (int32_t i = 0; i < kl_op_output_count(op); i++) {
+        const int32_t buffer = kl_op_output(op, i);
+        ran.outputs[i].values = self->buffers[buffer];
+        ran.outputs[i].stride = (size_t)self->cpu->plan->buffer_widths[buffer];
+    }
+    kl_observer_report(self->cpu->observer, &ran);
+}
+
 static void run(void *state, const kl_step *step) {
     runner *self = state;
     const kl_plan *plan = self->cpu->plan;
     self->step = step;
     self->readouts = NULL;
     self->row_count = step->row_count;
-    for (const kl_op *op = plan->ops; op < kl_plan_head(plan); op++) run_op(self, op);
+    for (const kl_op *op = plan->ops; op < kl_plan_head(plan); op++) {
+        run_op(self, op);
+        report(self);
+    }
     for (int32_t done = 0; done < step->readout_count; done += LOGIT_ROWS) {
         self->readouts = step->readouts + done;
         self->row_count = KL_MIN(LOGIT_ROWS, step->readout_count - done);
         run_op(self, kl_plan_head(plan));
         kl_pool_run(self->cpu->pool, read_out, self, self->row_count);
+        report(self);
     }
 }
 

@@ -3,10 +3,9 @@
 #ifndef KEEL_BACKENDS_CPU_RUNNER_H
 #define KEEL_BACKENDS_CPU_RUNNER_H
 
+#include "backends/observer.h"
 #include "base/memory.h"
 #include "base/pool.h"
-#include "ops/plan.h"
-#include "ops/step.h"
 
 /* Where one row of a step stands in its sequence. */
 typedef struct kl_cpu_row {
@@ -26,6 +25,8 @@ typedef struct kl_cpu {
     const kl_plan *plan;
     kl_numerics numerics;
     const struct kl_cpu_kernels *kernels; /* NULL for the reference */
+    const char *isa;                      /* their instruction set */
+    kl_observer *observer;                /* or NULL */
     kl_pool *pool;
     int32_t threads, max_rows, max_length;
     kl_cpu_cache cache;

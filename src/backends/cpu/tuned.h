@@ -67,4 +67,8 @@ void kl_tuned_block_queries(kl_tuned *self, const kl_step *step);
 void kl_tuned_cache_row(const kl_tuned *self, const kl_op *op, int32_t row);
 void kl_tuned_attend(const kl_tuned *self, const kl_op *op);
 
+/* Tells the observer, if there is one, that the ops from `first` up to `end` have run as one job.
+ * `job` says on which rows, and whether it was unfused. */
+void kl_tuned_report(const kl_tuned *self, const kl_op *first, const kl_op *end, kl_op_report job);
+
 #endif

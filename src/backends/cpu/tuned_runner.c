@@ -62,22 +62,35 @@ static void run_row(void *argument, int32_t row, int32_t thread) {
     for (const kl_op *op = job->first; op < job->end; op++) run_on_row(job, op, row);
 }
 
-/* Runs the ops up to the next MATMUL or through the next ATTEND, and gives the op after them. */
+/* Runs the ops up to the next MATMUL or through the next ATTEND, and gives the op after them. They
+ * work in place, so an observer sees all their outputs only if each has a job to itself. */
 static const kl_op *run_along_rows(const kl_tuned *self, const kl_op *op, const kl_op *end,
-                                   const int32_t *tokens, int32_t row_count) {
+                                   const int32_t *tokens, kl_op_report rows) {
     const kl_op *last = op;
     while (last->kind != KL_OP_ATTEND && last + 1 < end && last[1].kind != KL_OP_MATMUL) last++;
-    row_job job = {self, tokens, op, last + 1};
-    kl_pool_run(self->cpu->pool, run_row, &job, row_count);
-    if (last->kind == KL_OP_ATTEND) kl_tuned_attend(self, last);
-    return job.end;
+    rows.unfused = last > op && kl_observer_wants_every_output(self->cpu->observer);
+    while (op <= last) {
+        row_job job = {self, tokens, op, (rows.unfused ? op : last) + 1};
+        kl_pool_run(self->cpu->pool, run_row, &job, rows.row_count);
+        if (job.end[-1].kind == KL_OP_ATTEND) kl_tuned_attend(self, last);
+        kl_tuned_report(self, op, job.end, rows);
+        op = job.end;
+    }
+    return op;
+}
+
+static const kl_op *run_matmuls(kl_tuned *self, const kl_op *op, const kl_op *end,
+                                kl_op_report rows) {
+    const kl_op *next = kl_tuned_multiply(self, op, end, 0, rows.row_count);
+    kl_tuned_report(self, op, next, rows);
+    return next;
 }
 
 static void run_ops(kl_tuned *self, const kl_op *op, const kl_op *end, const int32_t *tokens,
-                    int32_t row_count) {
+                    kl_op_report rows) {
     while (op < end) {
-        op = op->kind == KL_OP_MATMUL ? kl_tuned_multiply(self, op, end, 0, row_count)
-                                      : run_along_rows(self, op, end, tokens, row_count);
+        op = op->kind == KL_OP_MATMUL ? run_matmuls(self, op, end, rows)
+                                      : run_along_rows(self, op, end, tokens, rows);
     }
 }
 
@@ -131,15 +144,18 @@ static void run(void *state, const kl_step *step) {
     const kl_plan *plan = self->cpu->plan;
     const kl_op *tail = start_of_tail(plan), *head = kl_plan_head(plan);
     kl_tuned_block_queries(self, step);
-    run_ops(self, plan->ops, tail, step->tokens, step->row_count);
+    run_ops(self, plan->ops, tail, step->tokens, (kl_op_report){.row_count = step->row_count});
     if (!step->readout_count) return;
     drop_unread_rows(self, step);
-    run_ops(self, tail, head, step->tokens, step->readout_count);
+    run_ops(self, tail, head, step->tokens,
+            (kl_op_report){.readouts = step->readouts, .row_count = step->readout_count});
     for (int32_t done = 0; done < step->readout_count; done += self->logit_rows) {
         readout_job job = {self, step->readouts + done,
                            KL_MIN(self->logit_rows, step->readout_count - done)};
         kl_tuned_multiply(self, head, head + 1, done, job.count);
         kl_pool_run(self->cpu->pool, read_out, &job, KL_MIN(job.count, self->samplers));
+        kl_tuned_report(self, head, head + 1,
+                        (kl_op_report){.readouts = job.readouts, .row_count = job.count});
     }
 }
 

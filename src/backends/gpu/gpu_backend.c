@@ -72,7 +72,8 @@ static void destroy(kl_backend *backend) {
     free(self);
 }
 
-static const kl_backend_methods METHODS = {submit, wait, fill_page, destroy};
+static const kl_backend_methods METHODS = {
+    .submit = submit, .wait = wait, .fill_page = fill_page, .destroy = destroy};
 
 static keel_status choose_numerics(gpu_backend *self, const kl_backend_settings *settings,
                                    kl_numerics *numerics, keel_error *error) {

@@ -1,0 +1,1 @@
+keel_add_test(test_observer LIBRARIES engine_harness)
