@@ -15,7 +15,7 @@ cmake_build = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) && cmak
 ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=address,undefined
 TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
 
-.PHONY: all demo test test-all lint format clean test-build venv
+.PHONY: all demo test test-all mutants lint format clean test-build venv
 .NOTPARALLEL:
 
 all:
@@ -33,12 +33,17 @@ test: test-build venv
 	$(CTEST) build-tsan --label-regex threads
 	$(PYTEST) -m "not slow"
 
-test-all: test
+test-all: test mutants
 	@scripts/install-packages.sh browser
 	@scripts/install-python-packages.sh "$(VENV)" slow
 	$(PYTEST) -m slow
 	KEEL_BUILD=build-asan $(PYTEST) -m "not slow" $(PROGRAM_TESTS)
 	KEEL_BUILD=build-tsan $(PYTEST) -m "not slow" tests/python/test_server_*.py
+
+mutants: venv
+	@scripts/install-packages.sh build test
+	cmake -S . -B build --log-level=WARNING -DKEEL_TESTS=ON $(CMAKE_FLAGS)
+	"$(VENV)/bin/python" scripts/mutants.py
 
 lint: test-build venv
 	@scripts/install-packages.sh lint

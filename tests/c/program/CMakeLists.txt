@@ -1,2 +1,3 @@
 keel_add_test(test_openai_json LIBRARIES keel_openai)
 keel_add_test(test_openai_calls LIBRARIES keel_openai LABELS threads)
+keel_add_test(test_verify_files LIBRARIES keel_verify)
