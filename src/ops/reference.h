@@ -75,7 +75,7 @@ void kl_reference_attend(float *out, const float *query, const kl_head_cache *ca
 
 /* `scratch` has room for a row of logits. Fields that were not asked for come out zero. */
 void kl_reference_sample(kl_sample *sample, const float *logits, float *scratch, int32_t vocabulary,
-                         const kl_sampling *how, const kl_logit_edit *edits);
+                         const kl_sampling *how, const kl_logit_edit *edits, const uint32_t *mask);
 
 /* The natural logarithm of the probability of a raw logit; `sample` must have its total_mass. */
 float kl_logprob(float logit, const kl_sample *sample);

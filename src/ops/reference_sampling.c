@@ -69,7 +69,7 @@ static int32_t draw(const float *logits, int32_t vocabulary, const kl_sampling *
 }
 
 void kl_reference_sample(kl_sample *sample, const float *logits, float *scratch, int32_t vocabulary,
-                         const kl_sampling *how, const kl_logit_edit *edits) {
+                         const kl_sampling *how, const kl_logit_edit *edits, const uint32_t *mask) {
     *sample = (kl_sample){.token = how->token};
     for (int32_t token = 0; token < vocabulary; token++) {
         if (!isfinite(logits[token])) return;
@@ -87,6 +87,9 @@ void kl_reference_sample(kl_sample *sample, const float *logits, float *scratch,
         memcpy(scratch, logits, (size_t)vocabulary * sizeof *logits);
         for (int32_t i = 0; i < how->edit_count; i++) {
             scratch[edits[i].token] = kl_edited_logit(logits[edits[i].token], &edits[i], how);
+        }
+        for (int32_t token = 0; mask && token < vocabulary; token++) {
+            if (!kl_mask_has(mask, token)) scratch[token] = -INFINITY;
         }
         sample->token = draw(scratch, vocabulary, how);
     }

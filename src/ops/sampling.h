@@ -42,6 +42,11 @@ typedef struct kl_sample {
     uint64_t top[KL_MAX_TOP_TOKENS]; /* the highest kl_token_rank values, descending */
 } kl_sample;
 
+/* A mask has a bit for each token of the vocabulary, in whole words. */
+KL_INLINE int kl_mask_has(const uint32_t *mask, int32_t token) {
+    return (int)(mask[token / 32] >> token % 32 & 1);
+}
+
 /* Bias first, then the penalties, as vLLM orders them. The result stays finite. */
 KL_INLINE float kl_edited_logit(float logit, const kl_logit_edit *edit, const kl_sampling *how) {
     const float largest = 0x1.fffffep127F;

@@ -25,6 +25,9 @@ typedef struct kl_readout {
     kl_sample *sample;
     float *logits; /* [vocabulary], raw */
     float *hidden; /* the head's input, before its norm */
+    /* The tokens that may be drawn, of which there is at least one; NULL for all. See kl_mask_has.
+     * Like `edits`, it is read until the backend's submit returns. */
+    const uint32_t *mask;
 } kl_readout;
 
 typedef struct kl_step {

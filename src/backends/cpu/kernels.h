@@ -81,7 +81,7 @@ typedef struct kl_cpu_kernels {
 
     /* `scratch` has KL_SAMPLER_BYTES_PER_TOKEN for each token of the vocabulary. */
     void (*sample)(kl_sample *sample, const float *logits, void *scratch, int32_t vocabulary,
-                   const kl_sampling *how, const kl_logit_edit *edits);
+                   const kl_sampling *how, const kl_logit_edit *edits, const uint32_t *mask);
 } kl_cpu_kernels;
 
 static inline size_t kl_panel_bytes(const kl_tensor *weight, int32_t panel_width) {

@@ -137,7 +137,7 @@ static void read_out(void *job, int32_t row, int32_t thread) {
     if (readout->sample) {
         kl_reference_sample(readout->sample, logits,
                             self->scratch + (size_t)row * (size_t)vocabulary, vocabulary,
-                            &readout->sampling, readout->edits);
+                            &readout->sampling, readout->edits, readout->mask);
     }
 }
 

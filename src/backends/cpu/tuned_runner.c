@@ -134,7 +134,7 @@ static void read_out(void *argument, int32_t sampler, int32_t thread) {
         if (readout->logits) memcpy(readout->logits, logits, (size_t)vocabulary * sizeof *logits);
         if (readout->sample) {
             self->kernels->sample(readout->sample, logits, scratch, vocabulary, &readout->sampling,
-                                  readout->edits);
+                                  readout->edits, readout->mask);
         }
     }
 }

@@ -109,6 +109,7 @@ static kl_gpu_packing packing_for(const gpu_backend *self, kl_numerics numerics)
         .partial_capacity = KL_MAX(KL_CEIL_DIV(info->max_model_len, KL_SPLIT_KEYS), LEAST_PARTIALS),
         .readout_capacity = KL_MIN(info->max_num_batched_tokens, KL_GPU_MAX_READOUTS),
         .edit_capacity = KL_MAX(kl_plan_vocabulary(self->plan), LEAST_EDITS),
+        .mask_words = KL_CEIL_DIV(kl_plan_vocabulary(self->plan), 32),
     };
 }
 

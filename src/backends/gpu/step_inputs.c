@@ -33,6 +33,10 @@ static int32_t query_tiles_in(const kl_gpu_packing *packing, int32_t rows) {
                                        : 0;
 }
 
+static size_t mask_bytes(const kl_gpu_packing *packing) {
+    return (size_t)packing->mask_words * sizeof(uint32_t);
+}
+
 size_t kl_gpu_input_capacity(const kl_gpu_packing *packing, const keel_runtime_info *limits) {
     const int32_t rows = limits->max_num_batched_tokens,
                   segments = KL_MIN(limits->max_num_seqs, rows);
@@ -41,7 +45,8 @@ size_t kl_gpu_input_capacity(const kl_gpu_packing *packing, const keel_runtime_i
     const size_t pages =
         (size_t)segments * (size_t)KL_CEIL_DIV(limits->max_model_len, packing->page_size);
     return offsets_for(largest).pages + pages * sizeof(int32_t) +
-           (size_t)packing->edit_capacity * sizeof(kl_logit_edit);
+           (size_t)packing->edit_capacity * sizeof(kl_logit_edit) +
+           (size_t)KL_MIN(segments, packing->readout_capacity) * mask_bytes(packing);
 }
 
 static int32_t edits_of(const kl_readout *readout) {
@@ -152,15 +157,20 @@ static void pack_query_tiles(kl_gpu_query_tile *tiles, const kl_gpu_packing *pac
     }
 }
 
-/* The edits go from `offset` on. Gives the offset after them. */
-static size_t pack_readouts(char *block, size_t offset, const kl_step *step) {
+/* The edits and masks go from `offset` on. Gives the offset after them. */
+static size_t pack_readouts(char *block, size_t offset, const kl_gpu_packing *packing,
+                            const kl_step *step) {
     kl_gpu_readout *packed = (void *)block;
     for (int32_t i = 0; i < step->readout_count; i++) {
         const kl_readout *readout = &step->readouts[i];
         const size_t bytes = (size_t)edits_of(readout) * sizeof(kl_logit_edit);
-        packed[i] = (kl_gpu_readout){readout->sampling, readout->row, (int32_t)offset};
+        packed[i] = (kl_gpu_readout){readout->sampling, readout->row, (int32_t)offset, 0};
         if (bytes) memcpy(block + offset, readout->edits, bytes);
         offset += bytes;
+        if (!readout->mask || readout->sampling.token != KL_DRAW_TOKEN) continue;
+        packed[i].mask_offset = (int32_t)offset;
+        memcpy(block + offset, readout->mask, mask_bytes(packing));
+        offset += mask_bytes(packing);
     }
     return offset;
 }
@@ -176,5 +186,5 @@ size_t kl_gpu_pack_inputs(void *block, const kl_gpu_packing *packing, kl_gpu_sha
     if (shape.spans)
         pack_spans((void *)(bytes + at.spans), shape.spans, packing, rows, step->row_count);
     pack_query_tiles((void *)(bytes + at.query_tiles), packing, step);
-    return pack_readouts(bytes, at.pages + (size_t)pages * sizeof(int32_t), step);
+    return pack_readouts(bytes, at.pages + (size_t)pages * sizeof(int32_t), packing, step);
 }

@@ -1,6 +1,6 @@
 /* Packs a step into the one block of memory that goes to the device:
  *
- *     readouts, rows, spans, query tiles, page tables, logit edits
+ *     readouts, rows, spans, query tiles, page tables, logit edits and masks
  *
  * The first three have lengths that depend only on the step's kl_gpu_shape, and a graph's shape has
  * no query tiles, so every address that a graph records stays right from step to step. */
@@ -18,6 +18,7 @@ typedef struct kl_gpu_packing {
     int32_t busy_spans;                      /* how many spans fill the GPU */
     int32_t partial_capacity;                /* splits that cut rows may save */
     int32_t readout_capacity, edit_capacity; /* of one block */
+    int32_t mask_words;                      /* of one readout's mask */
 } kl_gpu_packing;
 
 /* At least the step's own counts. The rest is padding. */

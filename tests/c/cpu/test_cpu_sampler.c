@@ -63,12 +63,12 @@ static kl_sampling random_sampling(uint64_t *seed, int32_t vocabulary, kl_logit_
 
 static kl_sample check_sample(const kl_cpu_kernels *kernels, const float *logits,
                               int32_t vocabulary, const kl_sampling *how,
-                              const kl_logit_edit *edits) {
+                              const kl_logit_edit *edits, const uint32_t *mask) {
     void *scratch = test_allocate((size_t)vocabulary, KL_SAMPLER_BYTES_PER_TOKEN);
     kl_sample actual, expected;
-    kl_reference_sample(&expected, logits, scratch, vocabulary, how, edits);
+    kl_reference_sample(&expected, logits, scratch, vocabulary, how, edits, mask);
     memset(scratch, 0xff, (size_t)vocabulary * KL_SAMPLER_BYTES_PER_TOKEN);
-    kernels->sample(&actual, logits, scratch, vocabulary, how, edits);
+    kernels->sample(&actual, logits, scratch, vocabulary, how, edits, mask);
     free(scratch);
     assert_int_equal(actual.token, expected.token);
     assert_memory_equal(&actual, &expected, sizeof actual);
@@ -82,7 +82,9 @@ static void check_random_samples(const kl_cpu_kernels *kernels, uint64_t *seed, 
         for (int32_t round = 0; round < rounds; round++) {
             kl_logit_edit edits[MOST_EDITS];
             const kl_sampling how = random_sampling(seed, vocabulary, edits);
-            assert_true(check_sample(kernels, logits, vocabulary, &how, edits).finite);
+            uint32_t *mask = test_random_mask(seed, vocabulary);
+            assert_true(check_sample(kernels, logits, vocabulary, &how, edits, mask).finite);
+            free(mask);
         }
         free(logits);
     }
@@ -114,7 +116,7 @@ static void a_real_vocabulary(void **state) {
                              .scale = kl_temperature_scale(1),
                              .top_p = kl_top_p_fraction(0.95F),
                              .random = test_random(&seed)};
-    check_sample(kernels, logits, VOCABULARY, &how, NULL);
+    check_sample(kernels, logits, VOCABULARY, &how, NULL, NULL);
     free(logits);
 }
 
@@ -128,9 +130,9 @@ static void min_p_cuts_at_the_exact_mass(void **state) {
                        .top_p = UINT64_MAX,
                        .min_mass = kl_token_mass(0, 1, 1),
                        .random = UINT64_MAX};
-    assert_int_equal(check_sample(kernels, logits, KL_COUNT(logits), &how, NULL).token, 1);
+    assert_int_equal(check_sample(kernels, logits, KL_COUNT(logits), &how, NULL, NULL).token, 1);
     how.min_mass++;
-    assert_int_equal(check_sample(kernels, logits, KL_COUNT(logits), &how, NULL).token, 0);
+    assert_int_equal(check_sample(kernels, logits, KL_COUNT(logits), &how, NULL, NULL).token, 0);
 }
 
 static void any_logit_that_is_not_finite_shows(void **state) {
@@ -141,7 +143,8 @@ static void any_logit_that_is_not_finite_shows(void **state) {
         for (size_t token = 0; token < 37; token++) {
             float logits[37] = {0};
             logits[token] = BAD[kind];
-            assert_false(check_sample(kernels, logits, KL_COUNT(logits), &greedy, NULL).finite);
+            assert_false(
+                check_sample(kernels, logits, KL_COUNT(logits), &greedy, NULL, NULL).finite);
         }
     }
 }

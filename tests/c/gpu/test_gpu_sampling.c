@@ -65,18 +65,20 @@ static void check_vocabulary(int32_t vocabulary) {
                                      random_edits(&seed, how.edit_count, vocabulary),
                                      &samples[row],
                                      logits + (size_t)row * (size_t)vocabulary,
-                                     NULL};
+                                     NULL,
+                                     test_random_mask(&seed, vocabulary)};
     }
     runner_step(&gpu, counts, ROWS, readouts, ROWS);
     for (int32_t row = 0; row < ROWS; row++) {
         kl_sample expected;
         kl_reference_sample(&expected, readouts[row].logits,
                             logits + (size_t)ROWS * (size_t)vocabulary, vocabulary,
-                            &readouts[row].sampling, readouts[row].edits);
+                            &readouts[row].sampling, readouts[row].edits, readouts[row].mask);
         assert_true(expected.finite);
         assert_int_equal(samples[row].token, expected.token);
         assert_memory_equal(&samples[row], &expected, sizeof expected);
         free((void *)readouts[row].edits);
+        free((void *)readouts[row].mask);
     }
     free(logits);
     runner_destroy(&gpu);

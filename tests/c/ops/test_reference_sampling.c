@@ -58,7 +58,7 @@ static kl_sample sample_of(const float *logits, const kl_sampling *how,
                            const kl_logit_edit *edits) {
     float scratch[VOCABULARY];
     kl_sample sample;
-    kl_reference_sample(&sample, logits, scratch, VOCABULARY, how, edits);
+    kl_reference_sample(&sample, logits, scratch, VOCABULARY, how, edits, NULL);
     return sample;
 }
 
@@ -195,11 +195,38 @@ static void draws_are_uniform_and_independent(void **state) {
     }
 }
 
+/* The draw is that of a row in which the masked tokens are hopeless. The rest is the raw row's. */
+static void a_mask_moves_the_draw_but_not_the_logprobs(void **state) {
+    (void)state;
+    uint64_t seed = 9;
+    for (int32_t round = 0; round < 200; round++) {
+        uint32_t *mask = test_random_mask(&seed, VOCABULARY);
+        if (!mask) continue;
+        float logits[VOCABULARY], hopeless[VOCABULARY], scratch[VOCABULARY];
+        for (int32_t i = 0; i < VOCABULARY; i++) {
+            logits[i] = 3 * test_random_uniform(&seed);
+            hopeless[i] = kl_mask_has(mask, i) ? logits[i] : -1e9F;
+        }
+        kl_sampling how = sampling_of((settings){(float)(round % 3), 0.9F, 0.01F, round % 7});
+        how.wants_logprobs = 1;
+        how.top_count = 5;
+        how.random = test_random(&seed);
+        kl_sample masked, expected = sample_of(logits, &how, NULL);
+        kl_reference_sample(&masked, logits, scratch, VOCABULARY, &how, NULL, mask);
+        expected.token = sample_of(hopeless, &how, NULL).token;
+        expected.logit = logits[expected.token];
+        assert_true(kl_mask_has(mask, masked.token));
+        assert_memory_equal(&masked, &expected, sizeof masked);
+        free(mask);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(filters_and_ties),
         cmocka_unit_test(greedy_takes_the_first_of_equals),
         cmocka_unit_test(bias_and_penalties_move_the_draw_but_not_the_logprobs),
+        cmocka_unit_test(a_mask_moves_the_draw_but_not_the_logprobs),
         cmocka_unit_test(logprobs_are_the_log_softmax),
         cmocka_unit_test(logits_that_are_not_finite_are_reported),
         cmocka_unit_test(draws_are_uniform_and_independent),

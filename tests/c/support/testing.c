@@ -38,3 +38,15 @@ void *test_allocate(size_t count, size_t size) {
     if (!memory) abort();
     return memory;
 }
+
+uint32_t *test_random_mask(uint64_t *state, int32_t vocabulary) {
+    if (test_random(state) % 2) return NULL;
+    const int32_t words = (vocabulary + 31) / 32, percent = test_random_between(state, -40, 100);
+    uint32_t *mask = test_allocate((size_t)words, sizeof *mask);
+    const int32_t certain = test_random_between(state, 0, vocabulary - 1);
+    for (int32_t token = 0; token < 32 * words; token++) {
+        const int32_t chance = token == certain ? 100 : token < vocabulary ? percent : 50;
+        if (test_random_between(state, 0, 99) < chance) mask[token / 32] |= 1U << token % 32;
+    }
+    return mask;
+}

@@ -29,6 +29,10 @@ uint64_t test_random(uint64_t *state);
 int32_t test_random_between(uint64_t *state, int32_t least, int32_t most);
 float test_random_uniform(uint64_t *state); /* mean 0, variance 1 */
 
+/* NULL, or a token mask that allows from one token to nearly all. Bits past the vocabulary are
+ * random. Free it with free. */
+uint32_t *test_random_mask(uint64_t *state, int32_t vocabulary);
+
 /* calloc that ends the test on failure. */
 void *test_allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 

@@ -3,6 +3,8 @@
 #ifndef KEEL_BACKENDS_CPU_KERNELS_SAMPLER_H
 #define KEEL_BACKENDS_CPU_KERNELS_SAMPLER_H
 
+#include <float.h>
+
 #include "backends/cpu/kernels/vector.h"
 
 enum { TOKENS_PER_BLOCK = 1024, RADIX_BITS = 8, RADIX = 1 << RADIX_BITS, HALF_MASS_BITS = 20 };
@@ -130,15 +132,16 @@ static uint64_t keep_best(distribution *row, uint64_t needed, bool by_mass) {
     return cut;
 }
 
-/* The floor rises whenever the list has doubled, so few tokens ever join it. */
+/* The floor rises whenever the list has doubled, so few tokens ever join it. Masked tokens
+ * never do. */
 static void collect_best(distribution *row, int32_t count) {
-    float floor = -INFINITY;
+    float floor = -FLT_MAX;
     row->count = 0;
     for (int32_t first = 0; first < row->vocabulary; first += TOKENS_PER_BLOCK) {
         collect(row, first, KL_MIN(first + TOKENS_PER_BLOCK, row->vocabulary), floor);
         if (row->count >= 2 * count) floor = kl_rank_logit(keep_best(row, (uint64_t)count, false));
     }
-    keep_best(row, (uint64_t)count, false);
+    keep_best(row, (uint64_t)KL_MIN(count, row->count), false);
 }
 
 /* Collects the best tokens, enough of them to have `needed` mass. */
@@ -205,18 +208,35 @@ static void list_top_tokens(uint64_t *top, distribution *row, int32_t count) {
     }
 }
 
+/* Turns the logits that the mask lacks into -infinity, and gives the largest that is left. */
+static float apply_mask(float *logits, int32_t count, const uint32_t *mask) {
+    const vec lowest = v_splat(-INFINITY);
+    vec top = lowest;
+    vec_bits lane_bits;
+    for (int32_t i = 0; i < LANES; i++) lane_bits[i] = 1U << i;
+    for (int32_t i = 0; i < count; i += LANES) {
+        const vec_bits kept = (vec_bits)((lane_bits & mask[i / 32] >> i % 32) != 0);
+        const vec_bits raw = (vec_bits)v_load_up_to(logits + i, count - i);
+        const vec value = (vec)((raw & kept) | ((vec_bits)lowest & ~kept));
+        v_store_up_to(logits + i, value, count - i);
+        top = v_max(count - i >= LANES ? value : v_first(value, count - i, -INFINITY), top);
+    }
+    return v_largest(top);
+}
+
 static void apply_edits(distribution *row, float *edited, const kl_sampling *how,
-                        const kl_logit_edit *edits) {
+                        const kl_logit_edit *edits, const uint32_t *mask) {
     memcpy(edited, row->logits, (size_t)row->vocabulary * sizeof *edited);
     for (const kl_logit_edit *edit = edits; edit < edits + how->edit_count; edit++) {
         edited[edit->token] = kl_edited_logit(row->logits[edit->token], edit, how);
     }
     row->logits = edited;
-    row->top = top_logit(edited, row->vocabulary);
+    row->top =
+        mask ? apply_mask(edited, row->vocabulary, mask) : top_logit(edited, row->vocabulary);
 }
 
 static void sample(kl_sample *result, const float *logits, void *scratch, int32_t vocabulary,
-                   const kl_sampling *how, const kl_logit_edit *edits) {
+                   const kl_sampling *how, const kl_logit_edit *edits, const uint32_t *mask) {
     uint64_t *lists = scratch;
     distribution row = {.logits = logits,
                         .vocabulary = vocabulary,
@@ -233,7 +253,8 @@ static void sample(kl_sample *result, const float *logits, void *scratch, int32_
         if (how->top_count) list_top_tokens(result->top, &row, how->top_count);
     }
     if (how->token == KL_DRAW_TOKEN) {
-        if (how->edit_count) apply_edits(&row, (float *)(row.spare + vocabulary), how, edits);
+        float *edited = (float *)(row.spare + vocabulary);
+        if (how->edit_count || mask) apply_edits(&row, edited, how, edits, mask);
         result->token = draw(&row, how);
     }
     result->logit = logits[result->token] + 0.0F;

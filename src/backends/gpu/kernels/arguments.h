@@ -63,6 +63,7 @@ typedef struct kl_gpu_readout {
     kl_sampling sampling;
     int32_t row;
     int32_t edits_offset; /* in bytes from the step's first readout */
+    int32_t mask_offset;  /* likewise; 0 without a mask */
 } kl_gpu_readout;
 
 typedef struct kl_gpu_step {

@@ -20,16 +20,27 @@ typedef struct candidates {
     int vocabulary;
     float top, scale;
     uint64_t least_key, least_mass;
+    const uint32_t *mask; /* NULL for every token */
 } candidates;
+
+/* The mask's bits from `token` to the end of its word. */
+KL_INLINE uint32_t mask_from(const candidates *set, int token) {
+    return set->mask ? set->mask[token / 32] >> token % 32 : ~0U;
+}
+
+KL_INLINE float masked(float logit, uint32_t bits) {
+    return bits & 1 ? logit : -__builtin_inff();
+}
 
 /* Runs a block for this thread's tokens. A row is padded, so whole loads of four stay inside it. */
 #define FOR_EACH_TOKEN(set, ...)                                                                   \
     _Pragma("unroll 4") for (int first = KL_THREAD * 4; first < (set)->vocabulary;                 \
                              first += THREADS * 4) {                                               \
         const kl_four_floats four = *(const kl_four_floats *)((set)->logits + first);              \
+        const uint32_t bits = mask_from(set, first);                                               \
         FOR_UNROLLED (int i = 0; i < 4; i++) {                                                     \
             const int token = first + i;                                                           \
-            const float logit = four.at[i];                                                        \
+            const float raw = four.at[i], logit = masked(raw, bits >> i);                          \
             if (token < (set)->vocabulary) __VA_ARGS__                                             \
         }                                                                                          \
     }
@@ -82,7 +93,7 @@ KL_INLINE uint64_t own_best_rank(const candidates *set) {
     float best = -__builtin_inff(), poison = 0;
     int best_token = KL_MAX_VOCABULARY;
     FOR_EACH_TOKEN(set, {
-        poison = fmaf(logit, 0.0F, poison);
+        poison = fmaf(raw, 0.0F, poison);
         if (logit > best) best = logit, best_token = token;
     })
     return poison == 0 ? kl_token_rank(best, best_token) : UINT64_MAX;
@@ -162,7 +173,7 @@ KL_INLINE int pick(sample_shared *shared, const candidates *set, uint64_t random
         uint64_t mass = 0;
 #pragma unroll 8
         for (int token = first + KL_WARP * part + KL_LANE; token < end; token += 32) {
-            mass += mass_of(set, set->logits[token], token);
+            mass += mass_of(set, masked(set->logits[token], mask_from(set, token)), token);
         }
         const uint64_t total = reduce_block(shared, mass, 1);
         if (count == set->vocabulary) target = kl_share_of(total, random);
@@ -189,7 +200,7 @@ KL_INLINE int draw(sample_shared *shared, candidates *set, const kl_sampling *ho
 /* Edits the row in place. Each raw logit waits in its edit's `bias` until the draw is over. */
 KL_INLINE int draw_edited(sample_shared *shared, candidates *set, const kl_sampling *how,
                           kl_logit_edit *edits, uint64_t best) {
-    if (how->edit_count) {
+    if (how->edit_count || set->mask) {
         for (int i = KL_THREAD; i < how->edit_count; i += THREADS) {
             const float raw = set->logits[edits[i].token];
             set->logits[edits[i].token] = kl_edited_logit(raw, &edits[i], how);
@@ -210,8 +221,13 @@ KL_KERNEL(THREADS) sample(const kl_sample_arguments p) {
     const kl_gpu_readout readout = p.readouts[KL_BLOCK_X];
     const kl_sampling *how = &readout.sampling;
     kl_sample *result = &p.samples[KL_BLOCK_X];
-    candidates set = {
-        p.logits.data + (size_t)KL_BLOCK_X * p.logits.stride, p.vocabulary, 0, KL_LOG2_E, 0, 0};
+    candidates set = {p.logits.data + (size_t)KL_BLOCK_X * p.logits.stride,
+                      p.vocabulary,
+                      0,
+                      KL_LOG2_E,
+                      0,
+                      0,
+                      NULL};
     kl_wait_for_previous_kernel();
 
     const uint64_t own_best = own_best_rank(&set), best = reduce_block(&shared, own_best, 0);
@@ -223,6 +239,7 @@ KL_KERNEL(THREADS) sample(const kl_sample_arguments p) {
     int token = how->token;
     if (token == KL_DRAW_TOKEN) {
         kl_logit_edit *edits = (kl_logit_edit *)((char *)p.readouts + readout.edits_offset);
+        if (readout.mask_offset) set.mask = (uint32_t *)((char *)p.readouts + readout.mask_offset);
         token = draw_edited(&shared, &set, how, edits, best);
     }
     if (KL_THREAD >= how->top_count && KL_THREAD < KL_MAX_TOP_TOKENS) result->top[KL_THREAD] = 0;
