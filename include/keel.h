@@ -192,6 +192,9 @@ typedef struct keel_options {
     bool disable_prefix_caching;
     bool enforce_eager; /* launch GPU kernels one by one instead of replaying graphs */
     uint8_t reserved[2];
+    /* With recurrent layers: states in the pool, for running sequences and for snapshots. */
+    int32_t num_state_slots;
+    uint8_t reserved_2[4];
 } keel_options;
 
 /* What the options came to. */
@@ -201,7 +204,8 @@ typedef struct keel_runtime_info {
     const char *numerics;
     int32_t numerics_version; /* rises whenever a bit of the profile changes */
     int32_t threads, max_model_len, max_num_seqs, max_num_batched_tokens, block_size, num_blocks;
-    const char *notice; /* why a default is not the usual one, for the user to read; or NULL */
+    const char *notice;      /* why a default is not the usual one, for the user to read; or NULL */
+    int32_t num_state_slots; /* at least max_num_seqs, or 0 for a model with no recurrent layer */
 } keel_runtime_info;
 
 /* A 64-bit digest of a row of logits, the same on every machine. All NaNs count as one. */
@@ -379,7 +383,8 @@ KEEL_API keel_status keel_context_synchronize(keel_context *context, keel_error 
 KEEL_API keel_status keel_context_get_logits(keel_context *context, size_t row,
                                              const float **logits, keel_error *error);
 
-/* Forgets a sequence's tokens from position `length` on. */
+/* Forgets a sequence's tokens from position `length` on. A recurrent state cannot be rewound, so a
+ * model that has one computes the tokens that stay again. */
 KEEL_API keel_status keel_context_truncate(keel_context *context, int32_t sequence, int32_t length,
                                            keel_error *error);
 

@@ -24,6 +24,7 @@ static keel_status check_ranges(const keel_options *options, int32_t context_len
          65536},
         {"block_size", "block-size", options->block_size, 1024},
         {"num_blocks", "num-blocks", options->num_blocks, INT32_MAX},
+        {"num_state_slots", "num-state-slots", options->num_state_slots, 1 << 20},
     };
     for (size_t i = 0; i < KL_COUNT(ranges); i++) {
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].largest) {

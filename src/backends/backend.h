@@ -1,5 +1,6 @@
-/* What runs a plan. A backend owns its copy of the weights, its buffers and the KV pages; which
- * page holds what is the caller's business. One thread at a time may use it. */
+/* What runs a plan. A backend owns its copy of the weights, its buffers, the KV pages and the
+ * state slots; which of those holds what is the caller's business. One thread at a time may use it.
+ */
 #ifndef KEEL_BACKENDS_BACKEND_H
 #define KEEL_BACKENDS_BACKEND_H
 
@@ -15,6 +16,8 @@ typedef struct kl_backend_methods {
     keel_status (*wait)(kl_backend *backend, keel_error *error);
     /* Sets every byte of a page. No result depends on slots that its sequence has not written. */
     keel_status (*fill_page)(kl_backend *backend, int32_t page, uint8_t byte, keel_error *error);
+    /* Sets every byte of a state slot. No result depends on a slot that no step has written. */
+    keel_status (*fill_state)(kl_backend *backend, int32_t slot, uint8_t byte, keel_error *error);
     void (*destroy)(kl_backend *backend);
     /* Reports each op of later steps to `observer`, or to nobody if that is NULL. No step is
      * running. NULL in a backend that cannot say what it runs. */

@@ -18,17 +18,24 @@ typedef struct kl_device_defaults {
     int32_t max_num_seqs, max_num_batched_tokens;
 } kl_device_defaults;
 
-/* Fills in the numerics and every limit of `backend->info` but num_blocks. Until kl_settle_pool,
- * max_model_len is an upper bound. */
+/* Fills in the numerics and every limit of `backend->info` but the pool's. Until kl_settle_pool,
+ * max_model_len and max_num_seqs are upper bounds. */
 void kl_settle_limits(kl_backend *backend, const kl_backend_settings *settings,
                       kl_numerics numerics, kl_device_defaults defaults);
 
-/* Fills in num_blocks and the final max_model_len. The pool may take `available_bytes`; by default
- * it takes `preferred_bytes`, or more if one sequence needs more. A context that the user did not
- * choose shrinks to fit, with a notice; any other shortage is an error that names the flag. */
+/* The memory that KV pages and state slots share. */
+typedef struct kl_pool_budget {
+    size_t page_bytes, state_bytes; /* of one; 0 for a model with no layer of that kind */
+    size_t available_bytes;
+    size_t preferred_bytes; /* what they take by default, unless one sequence needs more */
+    size_t most_pages;      /* in a default pool; 0 for no such limit */
+} kl_pool_budget;
+
+/* Fills in num_blocks, num_state_slots and the final max_model_len and max_num_seqs. A limit that
+ * the user did not choose shrinks to fit, with a notice; any other shortage is an error that names
+ * the flag. */
 keel_status kl_settle_pool(kl_backend *backend, const kl_backend_settings *settings,
-                           size_t page_bytes, size_t preferred_bytes, size_t available_bytes,
-                           keel_error *error);
+                           kl_pool_budget budget, keel_error *error);
 
 /* Adds a sentence to `backend->info.notice`. */
 void kl_add_notice(kl_backend *backend, const char *format, ...) KL_PRINTF(2);

@@ -33,6 +33,8 @@ const flag engine_flags[] = {
      "tokens in one step"},
     {"block-size", "N", flag_positive, ENGINE(block_size), "tokens in one KV page"},
     {"num-blocks", "N", flag_positive, ENGINE(num_blocks), "KV pages in the pool"},
+    {"num-state-slots", "N", flag_positive, ENGINE(num_state_slots),
+     "recurrent states in the pool, snapshots included"},
     {"gpu-memory-utilization", "X", flag_fraction, ENGINE(gpu_memory_utilization),
      "share of the GPU's memory to use"},
     {"enable-prefix-caching", NULL, flag_off, ENGINE(disable_prefix_caching),

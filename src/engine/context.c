@@ -4,6 +4,7 @@
 #include "backends/backend.h"
 #include "base/error.h"
 #include "base/float_mode.h"
+#include "base/options.h"
 #include "base/sizes.h"
 #include "engine/page_pool.h"
 #include "models/model.h"
@@ -13,6 +14,7 @@
 typedef struct sequence_state {
     int32_t length, page_count;
     int32_t *pages;      /* room for max_model_len positions */
+    int32_t *tokens;     /* [max_model_len], kept only by a model with recurrent layers */
     int32_t pending;     /* its rows in the batch being checked; zero between calls */
     kl_segment *segment; /* its rows in the step being built; NULL between steps */
 } sequence_state;
@@ -25,6 +27,7 @@ struct keel_context {
     kl_page_pool pool;
     sequence_state *sequences; /* [max_num_seqs] */
     int32_t *page_tables;      /* what their `pages` point into */
+    int32_t *histories;        /* and their `tokens` */
 
     int32_t *tokens;      /* [max_num_batched_tokens] */
     kl_segment *segments; /* [max_num_seqs] */
@@ -36,12 +39,26 @@ struct keel_context {
     size_t row_capacity, logits_capacity;
 };
 
-static keel_status load(keel_context *context, keel_model *model, const keel_options *options,
+static keel_status keep_histories(keel_context *context, keel_error *error) {
+    const keel_runtime_info *info = &context->backend->info;
+    const size_t seats = (size_t)info->max_num_seqs, length = (size_t)info->max_model_len;
+    context->histories = calloc(seats * length, sizeof *context->histories);
+    if (!context->histories) return KL_FAIL_MEMORY(error);
+    for (size_t i = 0; i < seats; i++)
+        context->sequences[i].tokens = context->histories + i * length;
+    return KEEL_OK;
+}
+
+static keel_status load(keel_context *context, keel_model *model, const keel_options *given,
                         keel_error *error) {
+    keel_options options = {0};
+    if (given) KL_TRY(kl_copy_options(&options, sizeof options, given, error));
+    options.size = sizeof options;
+    options.disable_prefix_caching = true; /* so no state slot is set aside for snapshots */
     const keel_model_info *model_info = keel_model_get_info(model);
     context->vocabulary = model_info->vocabulary_size;
     context->plan = kl_model_plan(model);
-    KL_TRY(kl_backend_create(context->plan, model_info->context_length, options, &context->backend,
+    KL_TRY(kl_backend_create(context->plan, model_info->context_length, &options, &context->backend,
                              error));
     const keel_runtime_info *info = &context->backend->info;
     const size_t rows = (size_t)info->max_num_batched_tokens, seats = (size_t)info->max_num_seqs;
@@ -58,6 +75,7 @@ static keel_status load(keel_context *context, keel_model *model, const keel_opt
     for (size_t i = 0; i < seats; i++) {
         context->sequences[i].pages = context->page_tables + i * table_size;
     }
+    if (info->num_state_slots) KL_TRY(keep_histories(context, error));
     return kl_page_pool_init(&context->pool, info->num_blocks, error);
 }
 
@@ -85,6 +103,7 @@ void keel_context_destroy(keel_context *context) {
     kl_page_pool_free(&context->pool);
     free(context->sequences);
     free(context->page_tables);
+    free(context->histories);
     free(context->tokens);
     free(context->segments);
     free(context->readouts);
@@ -203,6 +222,14 @@ static keel_status place_logits(keel_context *context, const keel_row *rows, siz
     return KEEL_OK;
 }
 
+/* A segment with no rows yet. Each sequence has the state slot of its own number. */
+static kl_segment segment_at(const keel_context *context, int32_t sequence, int32_t position) {
+    return (kl_segment){.first_position = position,
+                        .pages = context->sequences[sequence].pages,
+                        .state_source = sequence,
+                        .state_destination = sequence};
+}
+
 /* Makes a segment for each sequence among the rows, and gives their number. */
 static int32_t group_rows(keel_context *context, const keel_row *rows, int32_t count) {
     int32_t segment_count = 0;
@@ -210,9 +237,9 @@ static int32_t group_rows(keel_context *context, const keel_row *rows, int32_t c
         sequence_state *sequence = &context->sequences[rows[i].sequence];
         if (!sequence->segment) {
             sequence->segment = &context->segments[segment_count++];
-            *sequence->segment =
-                (kl_segment){.first_position = rows[i].position, .pages = sequence->pages};
+            *sequence->segment = segment_at(context, rows[i].sequence, rows[i].position);
         }
+        if (sequence->tokens) sequence->tokens[rows[i].position] = rows[i].token;
         sequence->segment->row_count++;
         set_length(context, sequence, rows[i].position + 1);
     }
@@ -288,6 +315,22 @@ keel_status keel_context_get_logits(keel_context *context, size_t row, const flo
     return KEEL_OK;
 }
 
+static keel_status recompute_state(keel_context *context, int32_t sequence, keel_error *error) {
+    const sequence_state *state = &context->sequences[sequence];
+    const int32_t step_size = context->backend->info.max_num_batched_tokens;
+    for (int32_t position = 0; position < state->length; position += step_size) {
+        kl_segment segment = segment_at(context, sequence, position);
+        segment.row_count = KL_MIN(step_size, state->length - position);
+        const kl_step step = {.row_count = segment.row_count,
+                              .segment_count = 1,
+                              .tokens = state->tokens + position,
+                              .segments = &segment,
+                              .readouts = context->readouts};
+        KL_TRY(context->backend->methods->submit(context->backend, &step, error));
+    }
+    return KEEL_OK;
+}
+
 keel_status keel_context_truncate(keel_context *context, int32_t sequence, int32_t length,
                                   keel_error *error) {
     KL_TRY(check_sequence(context, sequence, error));
@@ -296,8 +339,9 @@ keel_status keel_context_truncate(keel_context *context, int32_t sequence, int32
         return REFUSE("length", "sequence %d holds %d tokens and cannot be cut to %d", sequence,
                       state->length, length);
     }
+    if (length == state->length) return KEEL_OK;
     set_length(context, state, length);
-    return KEEL_OK;
+    return state->tokens ? recompute_state(context, sequence, error) : KEEL_OK;
 }
 
 keel_status keel_context_observe(keel_context *context, const keel_observer *observer,

@@ -27,12 +27,15 @@ keel_status kl_scheduler_init(kl_scheduler *scheduler, const kl_scheduler_limits
     scheduler->chunks = calloc((size_t)limits->max_sequences, sizeof *scheduler->chunks);
     if (!scheduler->chunks) return KL_FAIL_MEMORY(error);
     KL_TRY(kl_page_pool_init(&scheduler->pool, limits->page_count, error));
+    if (limits->state_count)
+        KL_TRY(kl_page_pool_init(&scheduler->states, limits->state_count, error));
     return kl_prefix_cache_init(&scheduler->cache, limits->page_count, limits->page_size, error);
 }
 
 void kl_scheduler_free(kl_scheduler *scheduler) {
     kl_prefix_cache_free(&scheduler->cache);
     kl_page_pool_free(&scheduler->pool);
+    kl_page_pool_free(&scheduler->states);
     free(scheduler->chunks);
 }
 
@@ -107,6 +110,8 @@ void kl_scheduler_add(kl_scheduler *scheduler, kl_sequence *sequence) {
 void kl_scheduler_remove(kl_scheduler *scheduler, kl_sequence *sequence, bool tainted) {
     if (sequence->running) {
         release_pages(scheduler, sequence, tainted);
+        if (scheduler->states.size)
+            kl_page_pool_release(&scheduler->states, sequence->state, false);
         TAILQ_REMOVE(&scheduler->running, sequence, link);
         scheduler->running_count--;
         sequence->running = false;
@@ -129,6 +134,7 @@ static void start(kl_scheduler *scheduler, kl_sequence *sequence, const hit *fou
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
     scheduler->running_count++;
     sequence->running = true;
+    if (scheduler->states.size) sequence->state = kl_page_pool_take(&scheduler->states);
     sequence->pages_needed = sequence->awaited = 0;
     for (int32_t i = 0; i < found->page_count; i++) {
         kl_page_pool_share(&scheduler->pool, sequence->pages[i]);

@@ -23,6 +23,7 @@ typedef struct kl_sequence {
     bool running;
     int32_t computed; /* positions whose keys and values are in `pages` */
     int32_t page_count;
+    int32_t state;        /* while running: the slot with its recurrent state */
     int32_t published;    /* leading pages that have been through the prefix cache */
     kl_prefix prefix;     /* what those pages hold */
     int32_t pages_needed; /* while waiting: the free pages that its last try to start called for */
@@ -44,11 +45,12 @@ typedef struct kl_scheduler_limits {
     bool caches_prefixes;
     /* How far into a sequence a row takes twice as long as a first one; 0 if that never matters. */
     int32_t costly_depth;
+    int32_t state_count; /* at least max_sequences, or 0 if sequences have no recurrent state */
 } kl_scheduler_limits;
 
 typedef struct kl_scheduler {
     kl_scheduler_limits limits;
-    kl_page_pool pool;
+    kl_page_pool pool, states;
     kl_prefix_cache cache;
     struct kl_sequence_list running, waiting;
     int32_t running_count, waiting_count;

@@ -47,8 +47,9 @@ keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, const kl_
         .max_rationed_rows = RATIONED_ROWS,
         .page_size = info->block_size,
         .page_count = info->num_blocks,
-        .caches_prefixes = caches_prefixes,
+        .caches_prefixes = caches_prefixes && !info->num_state_slots,
         .costly_depth = costly_depth(plan),
+        .state_count = info->num_state_slots,
     };
     return kl_scheduler_init(&loop->scheduler, &limits, error);
 }
@@ -150,6 +151,8 @@ static void add_segment(kl_step_loop *loop, const kl_chunk *chunk) {
         .row_count = chunk->row_count,
         .first_position = sequence->computed,
         .pages = sequence->pages,
+        .state_source = sequence->state,
+        .state_destination = sequence->state,
     };
     for (int32_t i = 0; i < chunk->row_count; i++) add_row(loop, choice, sequence->computed + i);
 }

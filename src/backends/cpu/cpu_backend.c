@@ -54,6 +54,14 @@ static keel_status fill_page(kl_backend *backend, int32_t page, uint8_t byte, ke
     return KEEL_OK;
 }
 
+static keel_status fill_state(kl_backend *backend, int32_t slot, uint8_t byte, keel_error *error) {
+    (void)error;
+    assert(slot >= 0 && slot < backend->info.num_state_slots);
+    const kl_cpu *cpu = &((cpu_backend *)backend)->cpu;
+    memset(kl_cpu_state(cpu, slot), byte, cpu->state_length * sizeof *cpu->states);
+    return KEEL_OK;
+}
+
 static void destroy(kl_backend *backend) {
     cpu_backend *self = (cpu_backend *)backend;
     kl_pool_destroy(self->cpu.pool);
@@ -71,6 +79,7 @@ static keel_status observe(kl_backend *backend, kl_observer *observer, keel_erro
 static const kl_backend_methods METHODS = {.submit = submit,
                                            .wait = wait_for_steps,
                                            .fill_page = fill_page,
+                                           .fill_state = fill_state,
                                            .destroy = destroy,
                                            .observe = observe};
 
@@ -107,6 +116,8 @@ static void lay_out_pages(cpu_backend *self) {
     cache->data = kl_arena_take(&self->pages, (size_t)self->base.info.num_blocks,
                                 cache->page_length * sizeof *cache->data);
     kl_arena_take(&self->pages, KL_CACHE_OVERREAD, sizeof *cache->data);
+    self->cpu.states = kl_arena_take(&self->pages, (size_t)self->base.info.num_state_slots,
+                                     self->cpu.state_length * sizeof *self->cpu.states);
 }
 
 /* Nothing is touched here, so a model that does not fit is refused at once. */
@@ -122,8 +133,13 @@ static keel_status reserve_memory(cpu_backend *self, const kl_backend_settings *
                        (double)needed / MEGABYTE, (double)available / MEGABYTE);
     }
     const size_t spare = available - needed;
-    KL_TRY(kl_settle_pool(&self->base, settings, self->cpu.cache.page_length * sizeof(uint16_t),
-                          KL_MIN(PREFERRED_POOL_BYTES, spare / 2), spare, error));
+    const kl_pool_budget budget = {
+        .page_bytes = self->cpu.cache.page_length * sizeof *self->cpu.cache.data,
+        .state_bytes = self->cpu.state_length * sizeof *self->cpu.states,
+        .available_bytes = spare,
+        .preferred_bytes = KL_MIN(PREFERRED_POOL_BYTES, spare / 2),
+    };
+    KL_TRY(kl_settle_pool(&self->base, settings, budget, error));
     lay_out_pages(self);
     if (!kl_arena_reserve(&self->memory) || !kl_arena_reserve(&self->pages)) {
         return KL_FAIL(error, KEEL_OUT_OF_MEMORY,
@@ -154,6 +170,7 @@ static keel_status start(cpu_backend *self, const kl_plan *plan,
         .cache = {.page_size = info->block_size,
                   .part_length = page_size * (size_t)plan->attention.head_size,
                   .page_length = page_size * kl_plan_kv_bytes_per_token(plan) / sizeof(uint16_t)},
+        .state_length = KL_ROUND_UP(kl_plan_state_bytes(plan), KL_CACHE_LINE) / sizeof(float),
     };
     KL_TRY(choose_runner(self, options->cpu_isa, error));
     KL_TRY(kl_pool_create(info->threads, &self->cpu.pool, error));

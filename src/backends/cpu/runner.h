@@ -30,8 +30,16 @@ typedef struct kl_cpu {
     kl_pool *pool;
     int32_t threads, max_rows, max_length;
     kl_cpu_cache cache;
+    /* [num_state_slots][state_length], in the order that the runner chooses within a slot. Each
+     * slot starts on a cache line. */
+    float *states;
+    size_t state_length;
     kl_cpu_row *rows; /* of the step in hand */
 } kl_cpu;
+
+static inline float *kl_cpu_state(const kl_cpu *cpu, int32_t slot) {
+    return cpu->states + (size_t)slot * cpu->state_length;
+}
 
 /* One KV head's keys in page 0. Its values follow them. */
 static inline uint16_t *kl_cpu_head_keys(const kl_cpu *cpu, int32_t layer, int32_t kv_head) {

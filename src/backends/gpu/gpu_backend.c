@@ -165,9 +165,12 @@ static keel_status allocate_pool(gpu_backend *self, const kl_backend_settings *s
         available = KL_MIN(available, budget - KL_MIN(budget, self->memory.bytes));
     const size_t most_pages =
         (size_t)info->max_num_seqs * (size_t)KL_CEIL_DIV(info->max_model_len, info->block_size);
-    const size_t preferred = KL_MIN(most_pages, available / page_bytes) * page_bytes;
+    const kl_pool_budget pool = {.page_bytes = page_bytes,
+                                 .available_bytes = available,
+                                 .preferred_bytes = available,
+                                 .most_pages = most_pages};
     KL_TRY(kl_gpu_status(gpu, error));
-    KL_TRY(kl_settle_pool(&self->backend, settings, page_bytes, preferred, available, error));
+    KL_TRY(kl_settle_pool(&self->backend, settings, pool, error));
     self->launcher.layer_values = (size_t)info->num_blocks * self->page_values;
     self->launcher.cache = kl_gpu_allocate(&self->memory, (size_t)info->num_blocks * page_bytes);
     return kl_gpu_status(gpu, error);

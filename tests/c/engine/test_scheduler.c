@@ -32,7 +32,7 @@ static simulation *start(kl_scheduler_limits limits) {
 
 /* Pages of four tokens, with the cache on. */
 static simulation *start_with(int32_t seats, int32_t rows, int32_t page_count) {
-    return start((kl_scheduler_limits){seats, rows, 5, 4, page_count, true, 0});
+    return start((kl_scheduler_limits){seats, rows, 5, 4, page_count, true, 0, 0});
 }
 
 static void stop(simulation *world) {
@@ -162,7 +162,7 @@ static void test_decodes_go_first_and_a_prefill_gets_the_rest(void **state) {
 
 static void test_deep_chunks_shrink_only_beside_others(void **state) {
     (void)state;
-    simulation *world = start((kl_scheduler_limits){4, 13, 5, 4, 64, true, 20});
+    simulation *world = start((kl_scheduler_limits){4, 13, 5, 4, 64, true, 20, 0});
     subject stream, late;
     add(world, &stream, 0, 1, 7);
     step(world);
@@ -200,7 +200,7 @@ static void test_eviction_takes_the_oldest_tail_first(void **state) {
 
 static void test_touched_pages_go_before_fresh_ones(void **state) {
     (void)state;
-    simulation *world = start((kl_scheduler_limits){1, 64, 5, 4, 100, false, 0});
+    simulation *world = start((kl_scheduler_limits){1, 64, 5, 4, 100, false, 0, 0});
     for (int32_t theme = 0; theme < 20; theme++)
         assert_int_equal(cost_of(world, theme / 2, 12), 12);
     assert_int_equal(world->scheduler.pool.touched, 3);
