@@ -4,6 +4,8 @@ project(keel VERSION 0.1.0 DESCRIPTION "LLM inference whose answers do not drift
 option(KEEL_TESTS "Build the tests" OFF)
 option(KEEL_GPU "Build GPU kernels if their compiler is installed" ON)
 option(KEEL_WERROR "Treat compiler warnings as errors" OFF)
+set(KEEL_AMD_TARGETS "" CACHE STRING
+  "The AMD GPUs to build for, whatever KEEL_GPU says; by default all that Keel supports")
 set(KEEL_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)

@@ -12,7 +12,7 @@ export CMAKE_GENERATOR ?= Ninja
 
 # $(call cmake_build,FOLDER,OPTIONS)
 cmake_build = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) && cmake --build $(1)
-ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=address,undefined
+ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_AMD_TARGETS=gfx1151 -DKEEL_SANITIZE=address,undefined
 TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
 
 .PHONY: all demo test test-all mutants lint format clean test-build venv

@@ -20,6 +20,11 @@ has_certificates() {
     [[ -e /etc/ssl/certs/ca-certificates.crt || ! -e /etc/debian_version ]]
 }
 
+check_amd_compiler() {
+    need clang-19 command -v clang-19
+    need lld-19 command -v lld-19
+}
+
 check_build() {
     need make command -v make
     need gcc command -v "${CC:-cc}"
@@ -39,12 +44,15 @@ check_build() {
     if command -v nvcc >/dev/null; then
         need g++ command -v g++ # nvcc preprocesses with it
     fi
+    if [[ -e /dev/kfd ]]; then # an AMD GPU's compute interface
+        check_amd_compiler
+    fi
 }
 
 check_test() {
     need libcmocka-dev pkg-config --exists cmocka
     need openssl command -v openssl
-    need clang-19 command -v clang-19
+    check_amd_compiler
 }
 
 check_browser() {

@@ -59,8 +59,30 @@ static keel_status parse_numerics(kl_backend_settings *settings, keel_error *err
                          "--numerics must be auto, portable or hopper, not '%s'", name);
 }
 
-/* "auto" takes a GPU if there is one, unless an instruction set shows that the CPU is meant. A GPU
- * that is there but does not work is passed over with a notice. */
+keel_status kl_gpu_open(const char *kind, kl_gpu **gpu, keel_error *error) {
+    return is(kind, "cuda") ? kl_cuda_open(gpu, error) : kl_hip_open(gpu, error);
+}
+
+/* Takes a GPU if there is one. A GPU that is there but does not work is passed over with a notice.
+ */
+static keel_status create_on_best_device(const kl_plan *plan, const kl_backend_settings *settings,
+                                         kl_backend **backend, keel_error *error) {
+    static const char *const KINDS[] = {"cuda", "rocm"};
+    keel_error causes[KL_COUNT(KINDS)];
+    for (size_t i = 0; i < KL_COUNT(KINDS); i++) {
+        kl_gpu *gpu;
+        if (kl_gpu_open(KINDS[i], &gpu, &causes[i]) == KEEL_OK)
+            return kl_gpu_backend_create(gpu, plan, settings, backend, error);
+    }
+    KL_TRY(kl_cpu_backend_create(plan, settings, backend, error));
+    for (size_t i = 0; i < KL_COUNT(KINDS); i++) {
+        if (causes[i].status != KEEL_UNSUPPORTED)
+            kl_add_notice(*backend, "The GPU is not used: %s.", causes[i].message);
+    }
+    return KEEL_OK;
+}
+
+/* With "auto", an instruction set shows that the CPU is meant. */
 static keel_status create_on_device(const kl_plan *plan, const kl_backend_settings *settings,
                                     kl_backend **backend, keel_error *error) {
     const char *device = settings->options.device;
@@ -68,23 +90,17 @@ static keel_status create_on_device(const kl_plan *plan, const kl_backend_settin
     if (is(device, "cpu") || (automatic && !is(settings->options.cpu_isa, "auto"))) {
         return kl_cpu_backend_create(plan, settings, backend, error);
     }
-    if (is(device, "rocm")) {
-        return KL_FAIL_FIELD(error, KEEL_UNSUPPORTED, "device", "this Keel cannot run on AMD GPUs");
-    }
-    if (!automatic && !is(device, "cuda")) {
+    if (automatic) return create_on_best_device(plan, settings, backend, error);
+    if (!is(device, "cuda") && !is(device, "rocm")) {
         return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "device",
                              "--device must be auto, cpu, cuda or rocm, not '%s'", device);
     }
     kl_gpu *gpu;
     keel_error cause;
-    const keel_status status = kl_cuda_open(&gpu, &cause);
-    if (status == KEEL_OK) return kl_gpu_backend_create(gpu, plan, settings, backend, error);
-    if (!automatic)
-        return KL_FAIL_FIELD(error, status, "device", "--device cuda: %s", cause.message);
-    KL_TRY(kl_cpu_backend_create(plan, settings, backend, error));
-    if (status != KEEL_UNSUPPORTED)
-        kl_add_notice(*backend, "The GPU is not used: %s.", cause.message);
-    return KEEL_OK;
+    const keel_status status = kl_gpu_open(device, &gpu, &cause);
+    if (status != KEEL_OK)
+        return KL_FAIL_FIELD(error, status, "device", "--device %s: %s", device, cause.message);
+    return kl_gpu_backend_create(gpu, plan, settings, backend, error);
 }
 
 keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,

@@ -1,54 +1,105 @@
-target_sources(keel_objects PRIVATE gpu_backend.c hopper_tiling.c launcher.c memory.c program.c
-  queue.c step_inputs.c tensor_core_check.c)
+target_sources(keel_objects PRIVATE gpu_backend.c hip_driver.c hopper_tiling.c launcher.c memory.c
+  program.c queue.c step_inputs.c tensor_core_check.c)
+
+# Each module is one file of kernels/. It is compiled for each vendor that can run it, and embedded.
+set(portable_modules
+  portable/attention
+  portable/elementwise
+  portable/matmul
+  portable/prepare_heads
+  portable/sample)
+set(hopper_modules
+  hopper/decode_attention
+  hopper/narrow_matmul
+  hopper/prefill_attention
+  hopper/tensor_core
+  hopper/wide_matmul)
+
+# embed(VENDOR MODULE TARGET IMAGE COMPILER...)
+macro(embed vendor module target image)
+  set(path ${CMAKE_CURRENT_BINARY_DIR}/${vendor}/${image})
+  cmake_path(GET path PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${folder})
+  add_custom_command(OUTPUT ${path}
+    COMMAND ${ARGN} -I${PROJECT_SOURCE_DIR}/src -MD -MF ${path}.d -o ${path}
+      ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${module}.cu
+    DEPENDS kernels/${module}.cu DEPFILE ${path}.d
+    COMMENT "Compiling ${vendor}/${image}" VERBATIM)
+  string(MAKE_C_IDENTIFIER kl_${vendor}_${image} symbol)
+  list(APPEND images ${path})
+  string(APPEND embeddings "EMBED(${symbol}, \"${path}\")\n")
+  string(APPEND ${vendor}_entries "    {\"${module}\", \"${target}\", ${symbol}},\n")
+endmacro()
+
+# ---- NVIDIA ----
 
 if(KEEL_GPU)
   find_package(CUDAToolkit 12.4 QUIET)
 endif()
-if(NOT KEEL_GPU OR NOT CUDAToolkit_FOUND)
+if(KEEL_GPU AND CUDAToolkit_FOUND)
+  message(STATUS "Building CUDA kernels with ${CUDAToolkit_NVCC_EXECUTABLE}")
+  set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++17 -O3 -fmad=false -prec-div=true
+    -prec-sqrt=true -ftz=false)
+  if(KEEL_WERROR)
+    list(APPEND nvcc -Werror=all-warnings)
+  endif()
+  # Cards without machine code here have the driver compile the newest PTX that they can run. From
+  # Hopper on that must be compute_90's, since only it waits for a kernel that it overlaps.
+  foreach(module ${portable_modules})
+    embed(cuda ${module} any ${module}.fatbin ${nvcc} -gencode=arch=compute_75,code=compute_75
+      -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
+      -gencode=arch=compute_90,code=compute_90)
+  endforeach()
+  foreach(module ${hopper_modules})
+    embed(cuda ${module} sm_90 ${module}.fatbin ${nvcc} -gencode=arch=compute_90a,code=sm_90a)
+  endforeach()
+  target_sources(keel_objects PRIVATE cuda_driver.c)
+  set_source_files_properties(cuda_driver.c TARGET_DIRECTORY keel_objects
+    PROPERTIES COMPILE_OPTIONS "-isystem;${CUDAToolkit_BIN_DIR}/../include")
+else()
   message(STATUS "Building without CUDA kernels, which need nvcc 12.4 or later")
   target_sources(keel_objects PRIVATE cuda_absent.c)
-  return()
-endif()
-message(STATUS "Building CUDA kernels with ${CUDAToolkit_NVCC_EXECUTABLE}")
-
-# Each module is one file of kernels/, compiled to a fat binary and embedded.
-set(modules
-  portable/attention portable/elementwise portable/matmul portable/prepare_heads portable/sample
-  hopper/decode_attention hopper/narrow_matmul hopper/prefill_attention hopper/tensor_core
-  hopper/wide_matmul)
-
-# Cards without machine code here have the driver compile the newest PTX that they can run. From
-# Hopper on that must be compute_90's, since only it waits for a kernel that it overlaps.
-set(portable_targets -gencode=arch=compute_75,code=compute_75 -gencode=arch=compute_80,code=sm_80
-  -gencode=arch=compute_90,code=sm_90 -gencode=arch=compute_90,code=compute_90)
-set(hopper_targets -gencode=arch=compute_90a,code=sm_90a)
-set(nvcc_flags -fatbin -std=c++17 -O3 -fmad=false -prec-div=true -prec-sqrt=true -ftz=false
-  -I${PROJECT_SOURCE_DIR}/src)
-if(KEEL_WERROR)
-  list(APPEND nvcc_flags -Werror=all-warnings)
 endif()
 
-foreach(module ${modules})
-  string(REPLACE "/" "_" symbol kl_cuda_${module})
-  cmake_path(GET module PARENT_PATH family)
-  set(image ${CMAKE_CURRENT_BINARY_DIR}/${symbol}.fatbin)
-  add_custom_command(OUTPUT ${image}
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${nvcc_flags} ${${family}_targets}
-      -MD -MF ${image}.d -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${module}.cu
-    DEPENDS kernels/${module}.cu DEPFILE ${image}.d
-    COMMENT "Compiling the CUDA kernels of ${module}" VERBATIM)
-  list(APPEND images ${image})
-  string(COMPARE EQUAL ${family} hopper needs_hopper)
-  string(APPEND embeddings "EMBED(${symbol}, \"${image}\")\n")
-  string(APPEND entries "    {\"${module}\", ${symbol}, ${needs_hopper}},\n")
-endforeach()
+# ---- AMD ----
 
-configure_file(cuda_modules.c.in cuda_modules.c @ONLY)
-set(embedder ${CMAKE_CURRENT_BINARY_DIR}/cuda_modules.c)
-add_custom_target(keel_cuda_kernels DEPENDS ${images})
-add_dependencies(keel_objects keel_cuda_kernels)
-target_sources(keel_objects PRIVATE cuda_driver.c ${embedder})
+# A code object for a whole generation would need ROCm 6.4, so each target has its own.
+set(amd_targets ${KEEL_AMD_TARGETS})
+if(KEEL_GPU AND NOT amd_targets)
+  set(amd_targets gfx1100 gfx1101 gfx1102 gfx1150 gfx1151 gfx1200 gfx1201)
+endif()
+if(amd_targets)
+  find_program(KEEL_HIP_COMPILER NAMES clang-19 clang-20 clang-21 clang-22
+    DOC "The clang, 19 or later, that compiles kernels for AMD GPUs")
+endif()
+if(KEEL_HIP_COMPILER)
+  execute_process(COMMAND ${KEEL_HIP_COMPILER} -print-prog-name=lld OUTPUT_VARIABLE lld
+    OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+if(amd_targets AND EXISTS "${lld}")
+  message(STATUS "Building AMD kernels with ${KEEL_HIP_COMPILER}")
+  set(clang ${KEEL_HIP_COMPILER} -x hip --offload-device-only --no-gpu-bundle-output -nogpulib
+    -nogpuinc -mcode-object-version=5 -O3 -ffp-contract=off -fno-gpu-flush-denormals-to-zero
+    -fhip-fp32-correctly-rounded-divide-sqrt -Wall -Wextra -Wno-unused-function)
+  if(KEEL_WERROR)
+    list(APPEND clang -Werror)
+  endif()
+  foreach(target ${amd_targets})
+    foreach(module ${portable_modules})
+      embed(hip ${module} ${target} ${target}/${module}.hsaco ${clang} --offload-arch=${target})
+    endforeach()
+  endforeach()
+  # The tests' double of the HIP runtime compiles the same modules for the CPU.
+  set_target_properties(keel_objects PROPERTIES
+    AMD_TARGETS "${amd_targets}" PORTABLE_MODULES "${portable_modules}")
+else()
+  message(STATUS "Building without AMD kernels, which need clang and lld 19 or later")
+endif()
+
+configure_file(modules.c.in modules.c @ONLY)
+set(embedder ${CMAKE_CURRENT_BINARY_DIR}/modules.c)
+add_custom_target(keel_gpu_kernels DEPENDS ${images})
+add_dependencies(keel_objects keel_gpu_kernels)
+target_sources(keel_objects PRIVATE ${embedder})
 set_source_files_properties(${embedder} TARGET_DIRECTORY keel_objects
   PROPERTIES OBJECT_DEPENDS "${images}")
-set_source_files_properties(cuda_driver.c TARGET_DIRECTORY keel_objects
-  PROPERTIES COMPILE_OPTIONS "-isystem;${CUDAToolkit_BIN_DIR}/../include")

@@ -2,11 +2,12 @@
 #include <assert.h>
 #include <cuda.h>
 #include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/gpu/cuda_modules.h"
 #include "backends/gpu/driver.h"
+#include "backends/gpu/modules.h"
 #include "base/error.h"
 
 /* clang-format off */
@@ -20,7 +21,7 @@
     X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamBeginCapture) X(cuStreamEndCapture)        \
     X(cuGraphInstantiateWithFlags) X(cuGraphUpload) X(cuGraphLaunch) X(cuGraphDestroy)             \
     X(cuGraphExecDestroy) X(cuEventCreate) X(cuEventRecord) X(cuEventSynchronize)                  \
-    X(cuEventDestroy)
+    X(cuEventDestroy) X(cuDriverGetVersion)
 /* clang-format on */
 
 /* cuda.h turns a name into that of its current version, such as cuMemAlloc_v2. */
@@ -28,7 +29,7 @@
 #define DECLARE(name) __typeof__(name) *(name);
 #define RESOLVE(name) resolve(cuda, SYMBOL(name), &cuda->name);
 
-enum { MAX_MODULES = 16, OLDEST_CAPABILITY = 75, HOPPER_CAPABILITY = 90 };
+enum { OLDEST_CAPABILITY = 75, HOPPER_CAPABILITY = 90 };
 
 typedef struct cuda_gpu {
     kl_gpu gpu;
@@ -37,7 +38,7 @@ typedef struct cuda_gpu {
     CUdevice device;
     CUcontext context;
     CUstream stream;
-    CUmodule modules[MAX_MODULES];
+    CUmodule modules[KL_GPU_MAX_MODULES];
     int module_count, capability, shared_bytes;
 } cuda_gpu;
 
@@ -256,6 +257,12 @@ static void describe_device(cuda_gpu *cuda) {
     cuda->capability = 10 * attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                        attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     gpu->has_hopper_kernels = cuda->capability == HOPPER_CAPABILITY;
+    gpu->shares_memory = attribute(cuda, CU_DEVICE_ATTRIBUTE_INTEGRATED);
+    gpu->verified = cuda->capability == HOPPER_CAPABILITY;
+    snprintf(gpu->target, sizeof gpu->target, "sm_%d", cuda->capability);
+    int version = 0;
+    CALL(cuda, cuDriverGetVersion, &version);
+    snprintf(gpu->runtime, sizeof gpu->runtime, "CUDA %d.%d", version / 1000, version % 1000 / 10);
     if (works(cuda) && cuda->capability < OLDEST_CAPABILITY) {
         kl_set_error(&gpu->failure, KEEL_DEVICE_FAILURE, "device",
                      "the %s is too old: Keel needs compute capability 7.5 or later", gpu->name);
@@ -268,9 +275,10 @@ static void load_modules(cuda_gpu *cuda) {
     enter(&cuda->gpu);
     CALL(cuda, cuStreamCreate, &cuda->stream, CU_STREAM_NON_BLOCKING);
     for (; kl_cuda_modules[cuda->module_count].image; cuda->module_count++) {
-        assert(cuda->module_count < MAX_MODULES);
-        const kl_cuda_module *module = &kl_cuda_modules[cuda->module_count];
-        if (module->needs_hopper && !cuda->gpu.has_hopper_kernels) continue;
+        assert(cuda->module_count < KL_GPU_MAX_MODULES);
+        const kl_gpu_module *module = &kl_cuda_modules[cuda->module_count];
+        if (strcmp(module->target, "any") != 0 && strcmp(module->target, cuda->gpu.target) != 0)
+            continue;
         CALL(cuda, cuModuleLoadData, &cuda->modules[cuda->module_count], module->image);
     }
     leave(&cuda->gpu);

@@ -28,7 +28,7 @@ typedef struct kl_gpu_driver {
     size_t (*free_bytes)(kl_gpu *gpu);
     void *(*allocate)(kl_gpu *gpu, size_t bytes);
     void (*release)(kl_gpu *gpu, void *memory);
-    /* Host memory that copies reach without blocking. */
+    /* Host memory that copies reach without blocking, and kernels at the same address. */
     void *(*allocate_pinned)(kl_gpu *gpu, size_t bytes);
     void (*release_pinned)(kl_gpu *gpu, void *memory);
 
@@ -61,9 +61,13 @@ struct kl_gpu {
     const kl_gpu_driver *driver;
     const char *kind; /* as --device spells it */
     char name[128];
+    char target[32];  /* the architecture, such as "sm_90" or "gfx1151" */
+    char runtime[32]; /* such as "HIP 6.4" */
     int32_t multiprocessors;
     size_t total_bytes;
     bool has_hopper_kernels;
+    bool shares_memory; /* with the CPU */
+    bool verified;      /* Keel's tests have passed on real hardware of this architecture */
     keel_error failure;
 };
 
@@ -75,5 +79,12 @@ static inline keel_status kl_gpu_status(const kl_gpu *gpu, keel_error *error) {
 /* Opens the first visible NVIDIA GPU. KEEL_UNSUPPORTED says that this build or machine has none;
  * any other failure, that there is one which cannot be used. */
 keel_status kl_cuda_open(kl_gpu **gpu, keel_error *error);
+
+/* The same for AMD. Of the visible GPUs that Keel has kernels for, it opens the first with memory
+ * of its own, or else the first. */
+keel_status kl_hip_open(kl_gpu **gpu, keel_error *error);
+
+/* Either of those, by the name that --device gives it. */
+keel_status kl_gpu_open(const char *kind, kl_gpu **gpu, keel_error *error);
 
 #endif

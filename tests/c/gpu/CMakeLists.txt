@@ -10,3 +10,10 @@ foreach(name test_gpu_kernels test_gpu_replay test_gpu_sampling)
     set_tests_properties(${name}_${profile} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu)
   endforeach()
 endforeach()
+
+# The double of the HIP runtime poses as a gfx1151, and its fibers are written for x86-64.
+get_target_property(amd_targets keel_objects AMD_TARGETS)
+if(NOT gfx1151 IN_LIST amd_targets OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  return()
+endif()
+add_subdirectory(hip_double)

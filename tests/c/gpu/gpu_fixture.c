@@ -10,6 +10,8 @@
 
 enum { MAX_KERNELS = 128, MAX_ROWS = 2048, PAGE_STRIDE = 7919 /* a prime above any pool here */ };
 
+static const char *device = "cuda";
+
 /* The real driver, with a note taken of the kernels that pass through it. */
 static struct {
     kl_gpu_driver driver;
@@ -85,7 +87,7 @@ static kl_backend *create_backend(const fixture_model *model, runner_options opt
         return backend;
     }
     kl_gpu *gpu;
-    assert_ok(kl_cuda_open(&gpu, &error));
+    assert_ok(kl_gpu_open(device, &gpu, &error));
     watch.real = gpu->driver;
     watch.driver = *gpu->driver;
     watch.driver.find_kernel = find_and_note;
@@ -172,7 +174,7 @@ float *runner_logits(runner *self, const int32_t *counts, int32_t sequences, int
 static bool gpu_can_run(kl_numerics numerics) {
     kl_gpu *gpu;
     keel_error error;
-    const keel_status status = kl_cuda_open(&gpu, &error);
+    const keel_status status = kl_gpu_open(device, &gpu, &error);
     if (status != KEEL_OK) {
         print_message("%s\n", error.message);
         return status != KEEL_UNSUPPORTED; /* a broken GPU must fail its tests */
@@ -184,12 +186,17 @@ static bool gpu_can_run(kl_numerics numerics) {
 }
 
 kl_numerics profile_from_arguments(int count, char **arguments) {
+    if (count > 2 && strcmp(arguments[1], "--device") == 0) {
+        device = arguments[2];
+        count -= 2;
+        arguments += 2;
+    }
     for (kl_numerics numerics = 0; count >= 2 && numerics < KL_NUMERICS_COUNT; numerics++) {
         if (strcmp(arguments[1], kl_numerics_name(numerics)) != 0) continue;
         if (!gpu_can_run(numerics)) exit(TEST_SKIPPED);
         if (count > 2) cmocka_set_test_filter(arguments[2]);
         return numerics;
     }
-    print_error("usage: %s portable|hopper [TEST]\n", arguments[0]);
+    print_error("arguments: [--device cuda|rocm] portable|hopper [TEST]\n");
     exit(2);
 }

@@ -136,9 +136,13 @@ static const kl_gpu_driver DRIVER = {
     record,          wait_for_event, destroy_event, do_nothing};
 
 static idle_gpu idle_gpu_with(int allocations) {
-    return (idle_gpu){
-        .gpu = {&DRIVER, "cuda", "idle GPU", MULTIPROCESSORS, (size_t)1 << 30, false, {0}},
-        .allocations_left = allocations};
+    return (idle_gpu){.gpu = {.driver = &DRIVER,
+                              .kind = "cuda",
+                              .name = "idle GPU",
+                              .multiprocessors = MULTIPROCESSORS,
+                              .total_bytes = (size_t)1 << 30,
+                              .verified = true},
+                      .allocations_left = allocations};
 }
 
 /* ---- The backend ---- */

@@ -1,0 +1,41 @@
+/* The words of kernels/dialect.h, spelled for the CPU. The build puts this before each module. */
+#ifndef KEEL_DOUBLE_DIALECT_H
+#define KEEL_DOUBLE_DIALECT_H
+
+#include "lanes.h"
+#include "ops/scalar.h"
+
+#define FOR_UNROLLED(...) for (__VA_ARGS__)
+#define KL_KERNEL(threads) __attribute__((visibility("default"))) void
+#define KL_SHARED static __attribute__((section("shared_memory"), aligned(16)))
+#define KL_THREAD (lanes_place.thread)
+#define KL_BLOCK_X (lanes_place.block_x)
+#define KL_BLOCK_Y (lanes_place.block_y)
+
+KL_INLINE void kl_sync_block(void) {
+    lanes_sync_block();
+}
+
+KL_INLINE void kl_sync_warp(void) {
+    lanes_gather(0);
+}
+
+KL_INLINE uint32_t kl_swap_lanes(uint32_t value, int mask) {
+    return (uint32_t)lanes_gather(value)[(KL_THREAD ^ mask) % WARP_LANES];
+}
+
+KL_INLINE uint32_t kl_atomic_add(uint32_t *counter, uint32_t amount) {
+    return (*counter += amount) - amount;
+}
+
+KL_INLINE float kl_native_from_f16(uint16_t half) {
+    return kl_from_f16(half);
+}
+
+KL_INLINE void kl_let_next_kernel_start(void) {
+}
+
+KL_INLINE void kl_wait_for_previous_kernel(void) {
+}
+
+#endif
