@@ -285,7 +285,7 @@ static void test_spans_cover_each_split_once(void **state) {
     uint64_t seed = 2;
     for (int round = 0; round < 500; round++) {
         const kl_gpu_packing packing = {true, 16,   4, test_random_between(&seed, 1, 70),
-                                        400,  ROWS, 0};
+                                        400,  ROWS, 0, 0};
         kl_segment segments[ROWS];
         const int32_t rows = test_random_between(&seed, 1, round % 2 ? 4 : ROWS);
         for (int32_t row = 0; row < rows; row++) {
