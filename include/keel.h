@@ -146,6 +146,15 @@ typedef struct keel_model_info {
     size_t eos_token_count;
     const char *const *warnings; /* oddities that did not stop the load */
     size_t warning_count;
+
+    int32_t rotary_width; /* how much of each attention head turns */
+    /* Gated DeltaNet layers, which stand in for attention. These are all 0 without any. */
+    int32_t recurrent_layers;
+    int32_t recurrent_key_heads, recurrent_value_heads, recurrent_key_size, recurrent_value_size;
+    uint64_t state_bytes_per_sequence;
+    /* Layers with experts, likewise. If all have them, feed_forward_size is 0. */
+    int32_t expert_layers, experts, experts_per_token, expert_size, shared_expert_size;
+    uint64_t active_parameters; /* `parameters`, less the experts that a token leaves out */
 } keel_model_info;
 
 KEEL_API const keel_model_info *keel_model_get_info(const keel_model *model);

@@ -63,8 +63,12 @@ static bool count_elements(const json_t *shape, size_t *count) {
 
 static void set_sides(kl_stored_tensor *stored, const json_t *shape) {
     const size_t rank = stored->rank = json_array_size(shape);
-    if (rank != 1 && rank != 2) return;
-    const json_int_t rows = rank == 2 ? json_integer_value(json_array_get(shape, 0)) : 1;
+    if (rank < 1 || rank > 3) return;
+    json_int_t rows = 1;
+    for (size_t i = 0; i + 1 < rank; i++) {
+        if (__builtin_mul_overflow(rows, json_integer_value(json_array_get(shape, i)), &rows))
+            return;
+    }
     const json_int_t columns = json_integer_value(json_array_get(shape, rank - 1));
     if (rows > INT32_MAX || columns > INT32_MAX) return;
     stored->tensor.rows = (int32_t)rows;

@@ -12,8 +12,8 @@ typedef struct kl_weights_file {
 } kl_weights_file;
 
 typedef struct kl_stored_tensor {
-    /* With a type that Keel lacks, `dtype` is KL_DTYPE_COUNT. Unless `rank` is 1 or 2 and no side
-     * is past INT32_MAX, `rows` and `columns` are 0. */
+    /* With a type that Keel lacks, `dtype` is KL_DTYPE_COUNT. With a `rank` of 3, `rows` counts
+     * those of all its matrices. Past that rank, or past INT32_MAX, `rows` and `columns` are 0. */
     kl_tensor tensor;
     char type[16]; /* as the file spells it */
     size_t rank;

@@ -1,5 +1,6 @@
 #include "models/blocks.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -8,15 +9,7 @@
 
 enum { COMPARED_ROWS = 1024 };
 
-/* A linear layer between two buffers, whose widths give its shape. */
-typedef struct projection {
-    const char *name, *module;
-    int32_t output, input;
-    const float *gain;
-    bool bias;
-} projection;
-
-static void add_projection(kl_builder *builder, projection linear) {
+void kl_add_projection(kl_builder *builder, kl_projection linear) {
     const int32_t rows = builder->plan->buffer_widths[linear.output];
     const int32_t columns = builder->plan->buffer_widths[linear.input];
     kl_op op = {.kind = KL_OP_MATMUL,
@@ -30,17 +23,13 @@ static void add_projection(kl_builder *builder, projection linear) {
     kl_builder_add(builder, linear.name, op);
 }
 
-static const float *bind_norm(kl_builder *builder, const char *module) {
-    return kl_bind_vector(builder, module, "weight", builder->config->hidden_size);
-}
-
-static void add_head_norm(kl_builder *builder, const char *name, const char *module,
-                          int32_t heads) {
+void kl_add_head_norm(kl_builder *builder, const char *name, int32_t heads, int32_t head_size,
+                      const float *gain) {
     const kl_op op = {.kind = KL_OP_HEAD_NORM,
                       .output = heads,
                       .inputs = {heads},
-                      .gain = kl_bind_vector(builder, module, "weight", builder->config->head_size),
-                      .head_size = builder->config->head_size,
+                      .gain = gain,
+                      .head_size = head_size,
                       .epsilon = builder->config->norm_epsilon};
     kl_builder_add(builder, name, op);
 }
@@ -50,17 +39,16 @@ static void add_rotation(kl_builder *builder, const char *name, int32_t heads) {
                    (kl_op){.kind = KL_OP_ROTATE, .output = heads, .inputs = {heads}});
 }
 
-void kl_add_attention(kl_builder *builder, kl_attention_options options) {
-    const int32_t x = builder->residual, q = builder->queries, k = builder->keys;
-    const int32_t v = builder->values, attended = builder->attended;
-    const float *gain = bind_norm(builder, "input_layernorm");
-    const bool bias = options.qkv_bias;
-    add_projection(builder, (projection){"attn.q", "self_attn.q_proj", q, x, gain, bias});
-    add_projection(builder, (projection){"attn.k", "self_attn.k_proj", k, x, gain, bias});
-    add_projection(builder, (projection){"attn.v", "self_attn.v_proj", v, x, gain, bias});
-    if (options.head_norms) {
-        add_head_norm(builder, "attn.q_norm", "self_attn.q_norm", q);
-        add_head_norm(builder, "attn.k_norm", "self_attn.k_norm", k);
+/* From the projections to each query head's weighted sum of values, whose buffer this gives. */
+static int32_t add_attending(kl_builder *builder, int32_t q, int32_t k, int32_t v,
+                             bool head_norms) {
+    const int32_t size = builder->config->head_size;
+    const int32_t attended = kl_builder_buffer(builder, "attended", builder->config->heads * size);
+    if (head_norms) {
+        kl_add_head_norm(builder, "attn.q_norm", q, size,
+                         kl_bind_gain(builder, "self_attn.q_norm", size));
+        kl_add_head_norm(builder, "attn.k_norm", k, size,
+                         kl_bind_gain(builder, "self_attn.k_norm", size));
     }
     add_rotation(builder, "attn.q_rope", q);
     add_rotation(builder, "attn.k_rope", k);
@@ -69,20 +57,74 @@ void kl_add_attention(kl_builder *builder, kl_attention_options options) {
                            .output = attended,
                            .inputs = {q, k, v},
                            .cache_layer = builder->plan->attention.layers++});
-    add_projection(
-        builder, (projection){"attn.out", "self_attn.o_proj", x, attended, NULL, options.out_bias});
+    return attended;
+}
+
+/* The same, where each head of `pairs` is a query and its gate. */
+static int32_t add_gated_attending(kl_builder *builder, int32_t pairs, int32_t k, int32_t v,
+                                   bool head_norms) {
+    const int32_t width = builder->plan->buffer_widths[pairs] / 2;
+    const int32_t q = kl_builder_buffer(builder, "queries", width);
+    const int32_t gates = kl_builder_buffer(builder, "query gates", width);
+    const int32_t gated = kl_builder_buffer(builder, "gated attention", width);
+    kl_builder_add(
+        builder, "attn.split",
+        (kl_op){.kind = KL_OP_SPLIT_GATE, .output = q, .gate_output = gates, .inputs = {pairs}});
+    const int32_t attended = add_attending(builder, q, k, v, head_norms);
+    kl_builder_add(builder, "attn.gate",
+                   (kl_op){.kind = KL_OP_GATE, .output = gated, .inputs = {attended, gates}});
+    return gated;
+}
+
+void kl_add_attention(kl_builder *builder, kl_attention_options options) {
+    const kl_config *config = builder->config;
+    const int32_t x = builder->residual, width = config->heads * config->head_size;
+    const int32_t q = kl_builder_buffer(builder, "queries", options.gated ? 2 * width : width);
+    const int32_t k = kl_builder_buffer(builder, "keys", config->kv_heads * config->head_size);
+    const int32_t v = kl_builder_buffer(builder, "values", config->kv_heads * config->head_size);
+    const float *gain = kl_bind_gain(builder, "input_layernorm", config->hidden_size);
+    const bool bias = options.qkv_bias;
+    kl_add_projection(builder, (kl_projection){"attn.q", "self_attn.q_proj", q, x, gain, bias});
+    kl_add_projection(builder, (kl_projection){"attn.k", "self_attn.k_proj", k, x, gain, bias});
+    kl_add_projection(builder, (kl_projection){"attn.v", "self_attn.v_proj", v, x, gain, bias});
+    const int32_t attended = options.gated
+                                 ? add_gated_attending(builder, q, k, v, options.head_norms)
+                                 : add_attending(builder, q, k, v, options.head_norms);
+    kl_add_projection(builder, (kl_projection){"attn.out", "self_attn.o_proj", x, attended, NULL,
+                                               options.out_bias});
+}
+
+static void add_network_part(kl_builder *builder, const kl_swiglu_network *network,
+                             const char *part, int32_t output, int32_t input) {
+    char name[32], module[48];
+    snprintf(name, sizeof name, "%s.%s", network->name, part);
+    snprintf(module, sizeof module, "%s.%s_proj", network->module, part);
+    const float *gain = input == builder->residual ? network->gain : NULL;
+    kl_add_projection(builder, (kl_projection){name, module, output, input, gain, network->bias});
+}
+
+void kl_add_swiglu_network(kl_builder *builder, kl_swiglu_network network) {
+    const int32_t gate = kl_builder_buffer(builder, "gate", network.width);
+    const int32_t up = kl_builder_buffer(builder, "up", network.width);
+    const int32_t activated = kl_builder_buffer(builder, "activated", network.width);
+    char name[32];
+    snprintf(name, sizeof name, "%s.swiglu", network.name);
+    add_network_part(builder, &network, "gate", gate, builder->residual);
+    add_network_part(builder, &network, "up", up, builder->residual);
+    kl_builder_add(builder, name,
+                   (kl_op){.kind = KL_OP_SWIGLU, .output = activated, .inputs = {gate, up}});
+    add_network_part(builder, &network, "down", network.output, activated);
 }
 
 void kl_add_mlp(kl_builder *builder, kl_mlp_options options) {
-    const int32_t x = builder->residual, gate = builder->gate, up = builder->up;
-    const int32_t activated = builder->activated;
-    const float *gain = bind_norm(builder, "post_attention_layernorm");
-    const bool bias = options.bias;
-    add_projection(builder, (projection){"mlp.gate", "mlp.gate_proj", gate, x, gain, bias});
-    add_projection(builder, (projection){"mlp.up", "mlp.up_proj", up, x, gain, bias});
-    kl_builder_add(builder, "mlp.swiglu",
-                   (kl_op){.kind = KL_OP_SWIGLU, .output = activated, .inputs = {gate, up}});
-    add_projection(builder, (projection){"mlp.down", "mlp.down_proj", x, activated, NULL, bias});
+    const kl_config *config = builder->config;
+    const float *gain = kl_bind_gain(builder, "post_attention_layernorm", config->hidden_size);
+    kl_add_swiglu_network(builder, (kl_swiglu_network){.name = "mlp",
+                                                       .module = "mlp",
+                                                       .output = builder->residual,
+                                                       .width = config->feed_forward_size,
+                                                       .gain = gain,
+                                                       .bias = options.bias});
 }
 
 /* Compares a piece at a time, so that neither matrix stays resident. */
@@ -126,42 +168,37 @@ static const kl_tensor *bind_head(kl_builder *builder, const kl_tensor *embeddin
     return bind_token_matrix(builder, "lm_head");
 }
 
-static void add_buffers(kl_builder *builder) {
-    const kl_config *config = builder->config;
-    kl_plan *plan = builder->plan;
-    builder->residual = kl_plan_add_buffer(plan, config->hidden_size);
-    builder->queries = kl_plan_add_buffer(plan, config->heads * config->head_size);
-    builder->keys = kl_plan_add_buffer(plan, config->kv_heads * config->head_size);
-    builder->values = kl_plan_add_buffer(plan, config->kv_heads * config->head_size);
-    builder->attended = kl_plan_add_buffer(plan, config->heads * config->head_size);
-    builder->gate = kl_plan_add_buffer(plan, config->feed_forward_size);
-    builder->up = kl_plan_add_buffer(plan, config->feed_forward_size);
-    builder->activated = kl_plan_add_buffer(plan, config->feed_forward_size);
-    builder->logits = kl_plan_add_buffer(plan, config->vocabulary_size);
+/* The blocks count their layers as they are added. */
+static void set_shapes(kl_plan *plan, const kl_config *config) {
+    plan->attention = (kl_attention_shape){.heads = config->heads,
+                                           .kv_heads = config->kv_heads,
+                                           .head_size = config->head_size,
+                                           .score_scale = kl_score_scale(config->head_size)};
+    plan->rotary = kl_rotary_compute(&config->rotary);
+    plan->recurrent = config->recurrent;
+    if (kl_family_is_hybrid(config->family)) {
+        plan->recurrent.query_scale = (float)(1 / sqrt(config->recurrent.key_size));
+    }
 }
 
 keel_status kl_build_plan(kl_builder *builder) {
     const kl_config *config = builder->config;
-    builder->plan->attention =
-        (kl_attention_shape){.heads = config->heads,
-                             .kv_heads = config->kv_heads,
-                             .head_size = config->head_size,
-                             .score_scale = kl_score_scale(config->head_size)};
-    builder->plan->rotary = kl_rotary_compute(&config->rotary, config->head_size);
-    add_buffers(builder);
+    set_shapes(builder->plan, config);
+    builder->residual = kl_builder_buffer(builder, "residual", config->hidden_size);
 
     const kl_tensor *embedding = bind_embedding(builder);
     kl_builder_add(builder, "embed",
                    (kl_op){.kind = KL_OP_EMBED, .output = builder->residual, .weight = embedding});
-    for (int32_t layer = 0; layer < config->layers; layer++) {
-        snprintf(builder->scope, sizeof builder->scope, "layers.%d.", layer);
+    for (builder->layer = 0; builder->layer < config->layers; builder->layer++) {
+        snprintf(builder->scope, sizeof builder->scope, "layers.%d.", builder->layer);
         config->family->add_layer(builder);
     }
     builder->scope[0] = '\0';
-    const float *gain = bind_norm(builder, "norm");
+    const float *gain = kl_bind_gain(builder, "norm", config->hidden_size);
+    const int32_t logits = kl_builder_buffer(builder, "logits", config->vocabulary_size);
     kl_builder_add(builder, "lm_head",
                    (kl_op){.kind = KL_OP_MATMUL,
-                           .output = builder->logits,
+                           .output = logits,
                            .inputs = {builder->residual},
                            .weight = bind_head(builder, embedding),
                            .gain = gain,

@@ -10,6 +10,10 @@
 
 /* transformers puts this before every name but the head's, unless it saved a model without one. */
 #define BODY "model."
+/* And this after it, for the text model of a multimodal checkpoint. */
+#define TEXT_MODEL "language_model."
+
+#define ANY_RANK SIZE_MAX
 
 typedef struct text {
     char bytes[128];
@@ -20,7 +24,8 @@ static bool starts_with(const char *name, const char *prefix) {
 }
 
 static const char *without_body(const char *name) {
-    return starts_with(name, BODY) ? name + strlen(BODY) : name;
+    if (starts_with(name, BODY)) name += strlen(BODY);
+    return starts_with(name, TEXT_MODEL) ? name + strlen(TEXT_MODEL) : name;
 }
 
 static text full_name(const kl_builder *builder, const char *module, const char *part) {
@@ -31,9 +36,15 @@ static text full_name(const kl_builder *builder, const char *module, const char 
 }
 
 kl_stored_tensor *kl_builder_find(const kl_builder *builder, const char *module, const char *part) {
+    static const char *const OTHER_PREFIXES[] = {"", BODY TEXT_MODEL, TEXT_MODEL};
     const text name = full_name(builder, module, part);
     kl_stored_tensor *stored = kl_weights_find(builder->weights, name.bytes);
-    return stored ? stored : kl_weights_find(builder->weights, without_body(name.bytes));
+    for (size_t i = 0; !stored && i < KL_COUNT(OTHER_PREFIXES); i++) {
+        char other[sizeof BODY TEXT_MODEL + sizeof name];
+        snprintf(other, sizeof other, "%s%s", OTHER_PREFIXES[i], without_body(name.bytes));
+        stored = kl_weights_find(builder->weights, other);
+    }
+    return stored;
 }
 
 static text shape_text(size_t rank, int32_t rows, int32_t columns) {
@@ -42,6 +53,8 @@ static text shape_text(size_t rank, int32_t rows, int32_t columns) {
         snprintf(shape.bytes, sizeof shape.bytes, "shape [%d]", columns);
     } else if (rank == 2) {
         snprintf(shape.bytes, sizeof shape.bytes, "shape [%d, %d]", rows, columns);
+    } else if (rank == ANY_RANK) {
+        snprintf(shape.bytes, sizeof shape.bytes, "%d rows of %d", rows, columns);
     } else {
         snprintf(shape.bytes, sizeof shape.bytes, "%zu dimensions", rank);
     }
@@ -56,8 +69,9 @@ static keel_status check_tensor(const kl_stored_tensor *stored, size_t rank, int
                        "%s: tensor %s has the dtype %s; only BF16, F16 and F32 are supported",
                        stored->file->path.text, tensor->name, stored->type);
     }
-    if (stored->rank == rank && tensor->rows == rows && tensor->columns == columns) return KEEL_OK;
-    const text actual = shape_text(stored->rank, tensor->rows, tensor->columns);
+    const size_t actual_rank = rank == ANY_RANK ? ANY_RANK : stored->rank;
+    if (actual_rank == rank && tensor->rows == rows && tensor->columns == columns) return KEEL_OK;
+    const text actual = shape_text(actual_rank, tensor->rows, tensor->columns);
     const text expected = shape_text(rank, rows, columns);
     return KL_FAIL(error, KEEL_BAD_FILE, "%s: tensor %s has %s, but config.json implies %s",
                    stored->file->path.text, tensor->name, actual.bytes, expected.bytes);
@@ -84,19 +98,54 @@ const kl_tensor *kl_bind_matrix(kl_builder *builder, const char *module, int32_t
     return bind_tensor(builder, module, "weight", 2, rows, columns);
 }
 
-const float *kl_bind_vector(kl_builder *builder, const char *module, const char *part,
-                            int32_t length) {
+const kl_tensor *kl_bind_rows(kl_builder *builder, const char *module, const char *part,
+                              int32_t rows, int32_t columns) {
+    return bind_tensor(builder, module, part, ANY_RANK, rows, columns);
+}
+
+float *kl_bind_vector(kl_builder *builder, const char *module, const char *part, int32_t length) {
     const kl_tensor *tensor = bind_tensor(builder, module, part, 1, 1, length);
-    if (!tensor) return NULL;
-    kl_vector *vector = malloc(sizeof *vector + (size_t)length * sizeof *vector->values);
+    float *values = kl_builder_allocate(builder, (size_t)length * sizeof *values);
+    if (values) kl_reference_widen(values, tensor, 0, 0, length);
+    return values;
+}
+
+const float *kl_bind_gain(kl_builder *builder, const char *module, int32_t length) {
+    const kl_config *config = builder->config;
+    float *gain = kl_bind_vector(builder, module, "weight", length);
+    if (gain && config->family->has_zero_centred_gains && !config->prepared_weights) {
+        for (int32_t i = 0; i < length; i++) gain[i] += 1;
+    }
+    return gain;
+}
+
+void kl_builder_refuse(kl_builder *builder, const kl_tensor *tensor, const char *reason) {
+    builder->status =
+        KL_FAIL(builder->error, KEEL_UNSUPPORTED, "%s: tensor %s has the type %s, but %s",
+                builder->weights->listing.text, tensor->name, kl_dtype_name(tensor->dtype), reason);
+}
+
+void *kl_builder_allocate(kl_builder *builder, size_t bytes) {
+    if (builder->status != KEEL_OK) return NULL;
+    kl_vector *vector = malloc(sizeof *vector + bytes);
     if (!vector) {
         builder->status = KL_FAIL_MEMORY(builder->error);
         return NULL;
     }
-    kl_reference_widen(vector->values, tensor, 0, 0, length);
     vector->next = *builder->vectors;
     *builder->vectors = vector;
     return vector->values;
+}
+
+int32_t kl_builder_buffer(kl_builder *builder, const char *role, int32_t width) {
+    kl_plan *plan = builder->plan;
+    for (int32_t i = 0; i < plan->buffer_count; i++) {
+        if (plan->buffer_widths[i] == width && strcmp(builder->buffer_roles[i], role) == 0)
+            return i;
+    }
+    const int32_t buffer = kl_plan_add_buffer(plan, width);
+    builder->buffer_roles[buffer] = role;
+    return buffer;
 }
 
 void kl_vectors_free(kl_vector *first) {

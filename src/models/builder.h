@@ -8,10 +8,10 @@
 #include "formats/weights.h"
 #include "models/config.h"
 
-/* A gain or bias, widened to f32. */
+/* An array that the plan points to, such as a gain widened to f32. */
 typedef struct kl_vector {
     struct kl_vector *next;
-    float values[];
+    max_align_t values[];
 } kl_vector;
 
 void kl_vectors_free(kl_vector *first);
@@ -20,14 +20,15 @@ typedef struct kl_builder {
     const kl_config *config;
     kl_weights *weights;
     kl_plan *plan;
-    kl_vector **vectors; /* the list that owns what the plan's gains and biases point to */
+    kl_vector **vectors; /* the list that owns the plan's arrays */
     kl_warnings *warnings;
     keel_error *error;
     keel_status status;
 
     char scope[24]; /* put before the names of ops and tensors: "" or, say, "layers.3." */
-    /* The buffers, which every layer uses in turn. */
-    int32_t residual, queries, keys, values, attended, gate, up, activated, logits;
+    int32_t layer;  /* that is being added */
+    int32_t residual;
+    const char *buffer_roles[KL_MAX_BUFFERS];
 } kl_builder;
 
 /* The stored "<module>.<part>", or NULL. This neither checks it nor counts it as used. */
@@ -37,9 +38,24 @@ kl_stored_tensor *kl_builder_find(const kl_builder *builder, const char *module,
 const kl_tensor *kl_bind_matrix(kl_builder *builder, const char *module, int32_t rows,
                                 int32_t columns);
 
-/* "<module>.<part>", which must have this length. */
-const float *kl_bind_vector(kl_builder *builder, const char *module, const char *part,
-                            int32_t length);
+/* "<module>.<part>", which must come to this many rows, in any number of dimensions. */
+const kl_tensor *kl_bind_rows(kl_builder *builder, const char *module, const char *part,
+                              int32_t rows, int32_t columns);
+
+/* A copy of "<module>.<part>", which must have this length. */
+float *kl_bind_vector(kl_builder *builder, const char *module, const char *part, int32_t length);
+
+/* The gain of the norm `module`, as a factor. */
+const float *kl_bind_gain(kl_builder *builder, const char *module, int32_t length);
+
+/* Fails because of a bound tensor's type. */
+void kl_builder_refuse(kl_builder *builder, const kl_tensor *tensor, const char *reason);
+
+/* Memory that lives as long as the plan. */
+void *kl_builder_allocate(kl_builder *builder, size_t bytes);
+
+/* The buffer with this role and width, which every layer uses in turn. `role` is borrowed. */
+int32_t kl_builder_buffer(kl_builder *builder, const char *role, int32_t width);
 
 void kl_builder_add(kl_builder *builder, const char *name, kl_op op);
 

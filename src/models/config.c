@@ -23,6 +23,39 @@ static keel_status settle_heads(kl_config *config, const char *path, keel_error 
     return KEEL_OK;
 }
 
+static keel_status settle_rotary(kl_config *config, const char *path, keel_error *error) {
+    kl_rotary_config *rotary = &config->rotary;
+    if (rotary->width == config->head_size) rotary->is_partial = false;
+    if (!rotary->is_partial) rotary->width = config->head_size;
+    if (rotary->width >= 0 && rotary->width <= config->head_size && rotary->width % 2 == 0) {
+        return KEEL_OK;
+    }
+    return KL_FAIL(error, KEEL_BAD_FILE,
+                   "%s: the rotary width comes to %d; it must be even and from 0 to head_dim (%d)",
+                   path, rotary->width, config->head_size);
+}
+
+static keel_status check_recurrent(const kl_recurrent_shape *shape, const char *path,
+                                   keel_error *error) {
+    if (!shape->key_heads || shape->value_heads % shape->key_heads == 0) return KEEL_OK;
+    return KL_FAIL(error, KEEL_BAD_FILE,
+                   "%s: linear_num_value_heads (%d) is not a multiple of linear_num_key_heads (%d)",
+                   path, shape->value_heads, shape->key_heads);
+}
+
+static keel_status check_experts(const kl_config *config, const char *path, keel_error *error) {
+    const kl_expert_shape *shape = &config->experts;
+    if (shape->used > shape->count) {
+        return KL_FAIL(error, KEEL_BAD_FILE,
+                       "%s: num_experts_per_tok (%d) is more than num_experts (%d)", path,
+                       shape->used, shape->count);
+    }
+    if (shape->used * config->hidden_size <= KL_MAX_WIDTH) return KEEL_OK;
+    return KL_FAIL(error, KEEL_UNSUPPORTED,
+                   "%s: num_experts_per_tok times hidden_size must be at most %d", path,
+                   KL_MAX_WIDTH);
+}
+
 static keel_status settle_context(kl_config *config, const char *path, kl_warnings *warnings,
                                   keel_error *error) {
     double length = kl_rotary_context_length(&config->rotary, config->context_length);
@@ -40,8 +73,17 @@ static keel_status settle_context(kl_config *config, const char *path, kl_warnin
                    path, config->sliding_window, config->context_length);
 }
 
+void kl_config_space_attention(kl_config *config, int32_t interval) {
+    for (int32_t i = 0; i < config->layers; i++) {
+        config->recurrent_layers[i] = (i + 1) % interval != 0;
+    }
+}
+
 keel_status kl_config_settle(kl_config *config, const char *path, kl_warnings *warnings,
                              keel_error *error) {
     KL_TRY(settle_heads(config, path, error));
+    KL_TRY(settle_rotary(config, path, error));
+    KL_TRY(check_recurrent(&config->recurrent, path, error));
+    KL_TRY(check_experts(config, path, error));
     return settle_context(config, path, warnings, error);
 }

@@ -9,7 +9,9 @@
 enum {
     KL_MAX_LAYERS = 1024,
     KL_MAX_WIDTH = 1 << 20, /* of any buffer but the logits */
-    KL_MAX_EOS_TOKENS = 256
+    KL_MAX_EOS_TOKENS = 256,
+    KL_MAX_RECURRENT_HEADS = 1024,
+    KL_MAX_EXPERT_SIZE = KL_MAX_WIDTH / KL_MAX_USED_EXPERTS
 };
 
 typedef struct kl_family kl_family;
@@ -27,10 +29,25 @@ typedef struct kl_config {
     bool tied_head;
     kl_rotary_config rotary;
 
+    bool recurrent_layers[KL_MAX_LAYERS]; /* those with Gated DeltaNet in place of attention */
+    kl_recurrent_shape recurrent;         /* but for `layers` and `query_scale` */
+    bool dense_layers[KL_MAX_LAYERS];     /* those with an MLP although the model has experts */
+    kl_expert_shape experts;
+    int32_t expert_size, shared_expert_size;
+    /* The file has the 1 added to zero-centred gains, and -exp(A_log) in place of A_log. */
+    bool prepared_weights;
+
     int32_t eos_tokens[KL_MAX_EOS_TOKENS];
     size_t eos_token_count;
     kl_sampling_defaults sampling;
 } kl_config;
+
+static inline bool kl_config_has_experts(const kl_config *config, int32_t layer) {
+    return config->experts.count && !config->dense_layers[layer];
+}
+
+/* Gives attention to the last of every `interval` layers, and makes the others recurrent. */
+void kl_config_space_attention(kl_config *config, int32_t interval);
 
 /* Works out the sizes that follow from others and checks that they fit together. The reader of
  * `path` has already held each one to its own range. */

@@ -1,7 +1,5 @@
 #include "models/config_json.h"
 
-#include <string.h>
-
 #include "base/file.h"
 #include "base/sizes.h"
 #include "models/family.h"
@@ -10,10 +8,6 @@
 #define TRY_INSTEAD "such as HuggingFaceTB/SmolLM2-135M-Instruct"
 
 static const kl_range EPSILONS = {0, 1, "from 0 to 1"};
-
-static bool is_text(const json_t *value, const char *text) {
-    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
-}
 
 static keel_status refuse_architecture(const kl_fields *fields, const char *key) {
     char names[256];
@@ -34,10 +28,17 @@ static keel_status read_family(kl_config *config, const kl_fields *fields) {
 
     const json_t *classes = kl_field(fields, "architectures");
     for (size_t i = 0; i < json_array_size(classes); i++) {
-        const char *name = json_string_value(json_array_get(classes, i));
-        if (name && strcmp(name, family->class_name) == 0) return KEEL_OK;
+        const json_t *name = json_array_get(classes, i);
+        if (kl_is_string(name, family->class_name)) return KEEL_OK;
+        if (family->text_name && kl_is_string(name, family->multimodal_class_name)) return KEEL_OK;
     }
     return json_array_size(classes) ? refuse_architecture(fields, "architectures") : KEEL_OK;
+}
+
+static keel_status require_silu(const kl_fields *fields, const char *key) {
+    const json_t *name = kl_field(fields, key);
+    if (!name || kl_is_string(name, "silu") || kl_is_string(name, "swish")) return KEEL_OK;
+    return kl_field_fail(fields, KEEL_UNSUPPORTED, key, "only \"silu\" is supported");
 }
 
 static keel_status refuse_unimplemented(const kl_fields *fields) {
@@ -60,10 +61,8 @@ static keel_status refuse_unimplemented(const kl_fields *fields) {
         if (!value || json_is_false(value)) continue;
         return kl_field_fail(fields, KEEL_UNSUPPORTED, SETTINGS[i].key, "%s", SETTINGS[i].reason);
     }
-    const json_t *activation = kl_field(fields, "hidden_act");
-    if (activation && !is_text(activation, "silu") && !is_text(activation, "swish")) {
-        return kl_field_fail(fields, KEEL_UNSUPPORTED, "hidden_act", "only \"silu\" is supported");
-    }
+    KL_TRY(require_silu(fields, "hidden_act"));
+    KL_TRY(require_silu(fields, "output_gate_type"));
     bool causal = true;
     KL_TRY(kl_field_bool(fields, "is_causal", &causal));
     if (causal) return KEEL_OK;
@@ -72,10 +71,7 @@ static keel_status refuse_unimplemented(const kl_fields *fields) {
 }
 
 static keel_status read_shape(kl_config *config, const kl_fields *fields) {
-    const struct {
-        const char *key;
-        int32_t most, *value;
-    } sizes[] = {
+    const kl_size_field sizes[] = {
         {"num_hidden_layers", KL_MAX_LAYERS, &config->layers},
         {"hidden_size", KL_MAX_WIDTH, &config->hidden_size},
         {"intermediate_size", KL_MAX_WIDTH, &config->feed_forward_size},
@@ -85,66 +81,38 @@ static keel_status read_shape(kl_config *config, const kl_fields *fields) {
         {"head_dim", KL_MAX_HEAD_SIZE, &config->head_size},
         {"max_position_embeddings", INT32_MAX, &config->context_length},
     };
-    for (size_t i = 0; i < KL_COUNT(sizes); i++) {
-        KL_TRY(kl_field_integer(fields, sizes[i].key, 1, sizes[i].most, sizes[i].value));
-    }
+    KL_TRY(kl_field_sizes(fields, sizes, KL_COUNT(sizes)));
     if (kl_field_is_null(fields, "num_key_value_heads")) config->kv_heads = 0;
     KL_TRY(kl_field_float(fields, "rms_norm_eps", EPSILONS, &config->norm_epsilon));
     KL_TRY(kl_field_bool(fields, "attention_bias", &config->attention_bias));
-    KL_TRY(kl_field_bool(fields, "mlp_bias", &config->mlp_bias));
-    return kl_field_bool(fields, "tie_word_embeddings", &config->tied_head);
+    return kl_field_bool(fields, "mlp_bias", &config->mlp_bias);
 }
 
-/* Sets `*sliding` to whether any layer has a window, if the layers' types are listed. */
-static keel_status read_layer_types(const kl_fields *fields, int32_t layers, bool *sliding) {
-    const json_t *types = kl_field(fields, "layer_types");
-    if (!types) return KEEL_OK;
-    *sliding = false;
-    for (size_t i = 0; i < json_array_size(types); i++) {
-        const json_t *type = json_array_get(types, i);
-        if (is_text(type, "sliding_attention")) {
-            *sliding = true;
-        } else if (!is_text(type, "full_attention")) {
-            return kl_field_fail(fields, KEEL_UNSUPPORTED, "layer_types",
-                                 "layer %zu is not \"full_attention\", the only type supported", i);
-        }
+/* A multimodal checkpoint has its text model's settings in text_config. Either level may say that
+ * the head is tied, since each of transformers' two classes looks at only one of them. */
+static keel_status find_text_settings(kl_config *config, kl_fields *text, const kl_fields *top) {
+    *text = *top;
+    if (config->family->text_name && kl_field(top, "text_config")) {
+        KL_TRY(kl_field_section(text, top, "text_config"));
+        KL_TRY(refuse_unimplemented(text));
     }
-    if (json_array_size(types) == (size_t)layers) return KEEL_OK;
-    return kl_field_fail(fields, KEEL_BAD_FILE, "layer_types",
-                         "it must list num_hidden_layers (%d) types", layers);
-}
-
-static keel_status read_window(kl_config *config, const kl_fields *fields) {
-    bool enabled = true;
-    int32_t full_layers = config->family->full_attention_layers;
-    if (config->family->has_window_switch) {
-        enabled = false;
-        KL_TRY(kl_field_bool(fields, "use_sliding_window", &enabled));
-        KL_TRY(kl_field_integer(fields, "max_window_layers", 0, INT32_MAX, &full_layers));
-    }
-    if (!enabled || kl_field_is_null(fields, "sliding_window")) {
-        config->sliding_window = 0;
-    } else {
-        KL_TRY(kl_field_integer(fields, "sliding_window", 1, INT32_MAX, &config->sliding_window));
-    }
-    bool sliding = config->sliding_window && full_layers < config->layers;
-    KL_TRY(read_layer_types(fields, config->layers, &sliding));
-    if (sliding && !config->sliding_window) {
-        return kl_field_fail(fields, KEEL_BAD_FILE, "layer_types",
-                             "it has sliding_attention, but no sliding_window is switched on");
-    }
-    if (!sliding) config->sliding_window = 0;
+    bool text_is_tied = false;
+    KL_TRY(kl_field_bool(top, "tie_word_embeddings", &config->tied_head));
+    KL_TRY(kl_field_bool(text, "tie_word_embeddings", &text_is_tied));
+    config->tied_head |= text_is_tied;
     return KEEL_OK;
 }
 
-static keel_status read_fields(kl_config *config, const kl_fields *fields, const char *folder) {
-    KL_TRY(read_family(config, fields));
-    KL_TRY(refuse_unimplemented(fields));
-    KL_TRY(read_shape(config, fields));
-    KL_TRY(read_window(config, fields));
-    KL_TRY(kl_config_read_rotary(config, fields));
-    KL_TRY(kl_config_settle(config, fields->path, fields->warnings, fields->error));
-    return kl_config_read_generation(config, fields, folder);
+static keel_status read_fields(kl_config *config, const kl_fields *top, const char *folder) {
+    kl_fields text;
+    KL_TRY(read_family(config, top));
+    KL_TRY(refuse_unimplemented(top));
+    KL_TRY(find_text_settings(config, &text, top));
+    KL_TRY(read_shape(config, &text));
+    KL_TRY(kl_config_read_layers(config, &text));
+    KL_TRY(kl_config_read_rotary(config, &text));
+    KL_TRY(kl_config_settle(config, top->path, top->warnings, top->error));
+    return kl_config_read_generation(config, top, folder);
 }
 
 keel_status kl_config_read_json(kl_config *config, const char *folder, kl_warnings *warnings,

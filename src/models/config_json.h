@@ -9,7 +9,9 @@
 keel_status kl_config_read_json(kl_config *config, const char *folder, kl_warnings *warnings,
                                 keel_error *error);
 
-/* Two parts of that. `fields` is config.json, and the sizes in `config` have been read. */
+/* Parts of that, for when the sizes in `config` have been read. `fields` is config.json; for the
+ * first two it is the text model's part of it. */
+keel_status kl_config_read_layers(kl_config *config, const kl_fields *fields);
 keel_status kl_config_read_rotary(kl_config *config, const kl_fields *fields);
 keel_status kl_config_read_generation(kl_config *config, const kl_fields *fields,
                                       const char *folder);

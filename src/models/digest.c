@@ -25,15 +25,32 @@ static void add_matrix(XXH3_state_t *state, const kl_tensor *matrix) {
     }
 }
 
+static void add_recurrent_op(XXH3_state_t *state, const kl_recurrent_shape *shape,
+                             const kl_op *op) {
+    const int32_t layout[] = {shape->key_heads, shape->value_heads, shape->key_size,
+                              shape->value_size, shape->tiled_heads};
+    XXH3_64bits_update(state, layout, sizeof layout);
+    add_floats(state, op->taps, shape->taps * kl_recurrent_channels(shape));
+    add_floats(state, op->bias, shape->value_heads);
+    add_floats(state, op->decay_rates, shape->value_heads);
+}
+
 static void add_op(XXH3_state_t *state, const kl_plan *plan, const kl_op *op) {
     const int32_t kind = (int32_t)op->kind;
     XXH3_64bits_update(state, &kind, sizeof kind);
-    add_floats(state, op->gain, op->weight ? op->weight->columns : plan->attention.head_size);
+    add_floats(state, op->gain, op->weight ? op->weight->columns : op->head_size);
     add_floats(state, op->gain ? &op->epsilon : NULL, 1);
+    if (op->kind == KL_OP_CONVOLVE || op->kind == KL_OP_DELTA_RULE) {
+        add_recurrent_op(state, &plan->recurrent, op);
+    } else if (op->kind == KL_OP_ROUTE) {
+        const int32_t routing[] = {plan->experts.used, plan->experts.normalizes};
+        XXH3_64bits_update(state, routing, sizeof routing);
+    }
     if (!op->weight) return;
     add_floats(state, op->bias, op->weight->rows);
-    const bool is_tied_head = op != plan->ops && op->weight == plan->ops->weight;
-    if (!is_tied_head) add_matrix(state, op->weight);
+    if (op != plan->ops && op->weight == plan->ops->weight) return; /* a tied head */
+    const int32_t count = op->kind == KL_OP_EXPERT_MATMUL ? plan->experts.count : 1;
+    for (int32_t i = 0; i < count; i++) add_matrix(state, &op->weight[i]);
 }
 
 uint64_t keel_model_digest(const keel_model *model) {

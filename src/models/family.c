@@ -3,11 +3,13 @@
 #include <stdio.h>
 #include <string.h>
 
-static const kl_family *const FAMILIES[] = {&kl_llama, &kl_mistral, &kl_qwen2, &kl_qwen3, NULL};
+static const kl_family *const FAMILIES[] = {&kl_llama,     &kl_mistral, &kl_qwen2,       &kl_qwen3,
+                                            &kl_qwen3_moe, &kl_qwen3_5, &kl_qwen3_5_moe, NULL};
 
 const kl_family *kl_family_find(const char *name) {
     for (size_t i = 0; FAMILIES[i]; i++) {
         if (strcmp(name, FAMILIES[i]->name) == 0) return FAMILIES[i];
+        if (FAMILIES[i]->text_name && strcmp(name, FAMILIES[i]->text_name) == 0) return FAMILIES[i];
     }
     return NULL;
 }

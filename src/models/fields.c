@@ -30,6 +30,10 @@ bool kl_is_whole_number(const json_t *value) {
     return json_is_number(value) && json_number_value(value) == floor(json_number_value(value));
 }
 
+bool kl_is_string(const json_t *value, const char *text) {
+    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
+}
+
 static void quote(char *text, size_t size, const json_t *value) {
     if (kl_is_whole_number(value)) {
         snprintf(text, size, "%.0f", json_number_value(value));
@@ -84,6 +88,22 @@ keel_status kl_field_integer(const kl_fields *fields, const char *key, int32_t l
     }
     *value = (int32_t)number;
     return KEEL_OK;
+}
+
+keel_status kl_field_sizes(const kl_fields *fields, const kl_size_field *sizes, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        KL_TRY(kl_field_integer(fields, sizes[i].key, 1, sizes[i].most, sizes[i].value));
+    }
+    return KEEL_OK;
+}
+
+keel_status kl_field_section(kl_fields *section, const kl_fields *fields, const char *key) {
+    *section = *fields;
+    section->object = kl_field(fields, key);
+    const size_t length = strlen(section->prefix);
+    snprintf(section->prefix + length, sizeof section->prefix - length, "%s.", key);
+    if (!section->object || json_is_object(section->object)) return KEEL_OK;
+    return kl_field_fail(fields, KEEL_BAD_FILE, key, "it must be an object or null");
 }
 
 keel_status kl_field_double(const kl_fields *fields, const char *key, kl_range range,

@@ -10,7 +10,7 @@
 typedef struct kl_fields {
     json_t *object;
     const char *path;
-    const char *prefix; /* put before keys in messages: "" or, say, "rope_scaling." */
+    char prefix[48]; /* put before keys in messages: "" or, say, "rope_scaling." */
     kl_warnings *warnings;
     keel_error *error;
 } kl_fields;
@@ -41,6 +41,18 @@ keel_status kl_field_double(const kl_fields *fields, const char *key, kl_range r
                             double *value);
 keel_status kl_field_float(const kl_fields *fields, const char *key, kl_range range, float *value);
 
+/* A whole number from 1 to `most`. */
+typedef struct kl_size_field {
+    const char *key;
+    int32_t most, *value;
+} kl_size_field;
+
+keel_status kl_field_sizes(const kl_fields *fields, const kl_size_field *sizes, size_t count);
+
+/* The object under `key`, which reads as an empty one if it is absent or null. */
+keel_status kl_field_section(kl_fields *section, const kl_fields *fields, const char *key);
+
 bool kl_is_whole_number(const json_t *value);
+bool kl_is_string(const json_t *value, const char *text);
 
 #endif

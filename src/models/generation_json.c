@@ -1,6 +1,7 @@
 /* What a checkpoint says about generating: the tokens that end a reply, and how to sample. */
 #include "base/file.h"
 #include "models/config_json.h"
+#include "models/family.h"
 
 #define EOS "eos_token_id"
 
@@ -50,10 +51,14 @@ static keel_status read_sampling(kl_sampling_defaults *sampling, const kl_fields
 
 static keel_status read_both(kl_config *config, const kl_fields *model,
                              const kl_fields *generation) {
+    kl_fields text = {0};
+    if (config->family->text_name) KL_TRY(kl_field_section(&text, model, "text_config"));
     /* The family's usual token stands only if the checkpoint says nothing at all. */
-    const bool stated = json_object_get(model->object, EOS) || kl_field(generation, EOS);
+    const bool stated =
+        json_object_get(model->object, EOS) || kl_field(&text, EOS) || kl_field(generation, EOS);
     if (stated || config->eos_tokens[0] >= config->vocabulary_size) config->eos_token_count = 0;
     KL_TRY(add_eos_tokens(config, model));
+    KL_TRY(add_eos_tokens(config, &text));
     KL_TRY(add_eos_tokens(config, generation));
     config->sampling =
         (kl_sampling_defaults){.temperature = 1, .top_p = 1, .repetition_penalty = 1};

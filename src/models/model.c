@@ -37,6 +37,33 @@ static keel_status list_tensors(keel_model *model, keel_error *error) {
     return KEEL_OK;
 }
 
+static void describe_layers(keel_model_info *info, const kl_plan *plan, const kl_config *config) {
+    const kl_recurrent_shape *recurrent = &plan->recurrent;
+    if (recurrent->layers) {
+        info->recurrent_layers = recurrent->layers;
+        info->recurrent_key_heads = recurrent->key_heads;
+        info->recurrent_value_heads = recurrent->value_heads;
+        info->recurrent_key_size = recurrent->key_size;
+        info->recurrent_value_size = recurrent->value_size;
+        info->state_bytes_per_sequence = kl_plan_state_bytes(plan);
+    }
+    for (int32_t i = 0; i < config->layers; i++) {
+        info->expert_layers += kl_config_has_experts(config, i);
+    }
+    if (!info->expert_layers) return;
+    info->experts = plan->experts.count;
+    info->experts_per_token = plan->experts.used;
+    info->expert_size = config->expert_size;
+    info->shared_expert_size = config->shared_expert_size;
+    if (info->expert_layers == info->layers) info->feed_forward_size = 0;
+}
+
+/* The parameters of the experts that one token leaves out. */
+static uint64_t idle_parameters(const keel_model_info *info) {
+    const int32_t idle = info->expert_layers * (info->experts - info->experts_per_token);
+    return (uint64_t)idle * 3 * (uint64_t)info->expert_size * (uint64_t)info->hidden_size;
+}
+
 static keel_status describe(keel_model *model, keel_error *error) {
     const kl_config *config = &model->config;
     model->info = (keel_model_info){
@@ -56,9 +83,13 @@ static keel_status describe(keel_model *model, keel_error *error) {
         .eos_token_count = config->eos_token_count,
         .warnings = model->warnings.messages,
         .warning_count = model->warnings.count,
+        .rotary_width = model->plan.rotary.width,
     };
+    describe_layers(&model->info, &model->plan, config);
     KL_TRY(kl_rotary_describe(model->rotary, sizeof model->rotary, &config->rotary, error));
-    return list_tensors(model, error);
+    KL_TRY(list_tensors(model, error));
+    model->info.active_parameters = model->info.parameters - idle_parameters(&model->info);
+    return KEEL_OK;
 }
 
 static keel_status load(keel_model *model, const char *folder, keel_error *error) {

@@ -5,6 +5,7 @@
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/error.h"
 #include "ops/elementary.h"
@@ -77,10 +78,10 @@ static float frequency(const kl_rotary_config *config, int32_t pair, int32_t wid
     }
 }
 
-kl_rotary kl_rotary_compute(const kl_rotary_config *config, int32_t head_size) {
-    kl_rotary rotary = {.width = head_size, .amplitude = (float)amplitude(config)};
-    for (int32_t pair = 0; pair < head_size / 2; pair++) {
-        rotary.frequencies[pair] = frequency(config, pair, head_size);
+kl_rotary kl_rotary_compute(const kl_rotary_config *config) {
+    kl_rotary rotary = {.width = config->width, .amplitude = (float)amplitude(config)};
+    for (int32_t pair = 0; pair < rotary.width / 2; pair++) {
+        rotary.frequencies[pair] = frequency(config, pair, rotary.width);
     }
     return rotary;
 }
@@ -111,6 +112,8 @@ static void describe(char *text, size_t size, const kl_rotary_config *config) {
         break;
     default: snprintf(text, size, "plain, theta %.10g", config->theta);
     }
+    const size_t length = strlen(text);
+    if (config->is_partial) snprintf(text + length, size - length, ", width %d", config->width);
 }
 
 keel_status kl_rotary_describe(char *text, size_t size, const kl_rotary_config *config,

@@ -14,6 +14,8 @@ typedef enum kl_rotary_kind {
 
 typedef struct kl_rotary_config {
     kl_rotary_kind kind;
+    bool is_partial;         /* only the start of each head turns */
+    int32_t width;           /* of that part; settling the config fills it in for a whole head */
     double theta;            /* above 1 */
     double factor;           /* at least 1; all but PLAIN */
     int32_t original_length; /* LLAMA3 and YARN: the context before it was stretched */
@@ -31,7 +33,7 @@ typedef struct kl_rotary_config {
 /* As transformers spells it. */
 const char *kl_rotary_kind_name(kl_rotary_kind kind);
 
-kl_rotary kl_rotary_compute(const kl_rotary_config *config, int32_t head_size);
+kl_rotary kl_rotary_compute(const kl_rotary_config *config);
 
 /* The context length of a model that states `stated_length`, which YaRN may stretch. */
 double kl_rotary_context_length(const kl_rotary_config *config, int32_t stated_length);

@@ -1,16 +1,20 @@
 /* The rotary settings of config.json. transformers 4 writes rope_theta and rope_scaling, and
  * transformers 5 puts both in rope_parameters. */
+#include <math.h>
 #include <string.h>
 
 #include "base/sizes.h"
 #include "models/config_json.h"
+#include "models/family.h"
 
 /* These keep every frequency at most 1, and every step towards it finite. */
 static const kl_range THETAS = {2, 1e30, "from 2 to 1e30"};
 static const kl_range FACTORS = {1, 1e6, "from 1 to 1e6"};
 static const kl_range POSITIVE = {1e-6, 1e6, "from 1e-6 to 1e6"};
 static const kl_range POSITIVE_OR_UNSET = {0, 1e6, "from 0 to 1e6"};
+static const kl_range SHARES = {0, 1, "from 0 to 1"};
 
+#define SHARE "partial_rotary_factor"
 #define ORIGINAL_LENGTH "original_max_position_embeddings"
 
 /* The keys that mean something, and the kinds that they mean it for. */
@@ -23,7 +27,7 @@ static const struct {
     {"rope_type", ANY},
     {"type", ANY},
     {"rope_theta", ANY},
-    {"partial_rotary_factor", ANY},
+    {SHARE, ANY},
     {"factor", SCALED},
     {ORIGINAL_LENGTH, LLAMA3 | YARN},
     {"low_freq_factor", LLAMA3},
@@ -43,11 +47,18 @@ static bool is_known(const char *key, kl_rotary_kind kind) {
     return false;
 }
 
-static keel_status check_other_keys(const kl_fields *rope, kl_rotary_kind kind) {
+/* These deal the pairs among the axes of an image. A text token has one position on every axis. */
+static bool is_for_images(const char *key) {
+    return strcmp(key, "mrope_section") == 0 || strcmp(key, "mrope_interleaved") == 0;
+}
+
+static keel_status check_other_keys(const kl_config *config, const kl_fields *rope) {
+    const kl_rotary_kind kind = config->rotary.kind;
     const char *key;
     json_t *value;
     json_object_foreach(rope->object, key, value) {
         if (is_known(key, kind) || json_is_null(value)) continue;
+        if (config->family->text_name && is_for_images(key)) continue;
         if (json_is_object(value) || json_is_array(value)) {
             return kl_field_fail(rope, KEEL_UNSUPPORTED, key,
                                  "rotary settings by layer type or by section are not supported");
@@ -71,9 +82,31 @@ static keel_status read_kind(const kl_fields *rope, kl_rotary_kind *kind) {
 }
 
 static keel_status refuse_partial(const kl_fields *fields) {
-    const json_t *share = kl_field(fields, "partial_rotary_factor");
+    const json_t *share = kl_field(fields, SHARE);
     if (!share || json_number_value(share) == 1) return KEEL_OK;
-    return kl_field_fail(fields, KEEL_UNSUPPORTED, "partial_rotary_factor", "only 1 is supported");
+    return kl_field_fail(fields, KEEL_UNSUPPORTED, SHARE, "only 1 is supported");
+}
+
+/* The width is rounded toward zero, as in transformers. */
+static keel_status read_width(kl_config *config, const kl_fields *top, const kl_fields *rope) {
+    double share = config->family->rotary_share;
+    KL_TRY(kl_field_double(top, SHARE, SHARES, &share));
+    KL_TRY(kl_field_double(rope, SHARE, SHARES, &share));
+    config->rotary.is_partial = true;
+    config->rotary.width = (int32_t)(config->head_size * share);
+    return KEEL_OK;
+}
+
+/* Model cards say to add rope_scaling. In a new-style file transformers then drops the rest. */
+static keel_status refuse_dropped(const kl_config *config, const kl_fields *parameters) {
+    const kl_rotary_config *rotary = &config->rotary;
+    const json_t *theta = kl_field(parameters, "rope_theta"), *share = kl_field(parameters, SHARE);
+    const bool other_theta = theta && json_number_value(theta) != rotary->theta;
+    const bool other_width = share && rotary->is_partial &&
+                             floor(config->head_size * json_number_value(share)) != rotary->width;
+    if (!other_theta && !other_width) return KEEL_OK;
+    return kl_field_fail(parameters, KEEL_BAD_FILE, other_theta ? "rope_theta" : SHARE,
+                         "rope_scaling overrides it, so move the scaling into rope_parameters");
 }
 
 static keel_status read_required(const kl_fields *rope, const char *key, kl_range range,
@@ -138,36 +171,24 @@ static keel_status read_scaling(kl_config *config, const kl_fields *top, const k
     return rotary->kind == KL_ROTARY_LLAMA3 ? read_llama3(rotary, rope) : read_yarn(config, rope);
 }
 
-static keel_status open_section(kl_fields *section, const kl_fields *top, const char *key,
-                                const char *prefix) {
-    *section = *top;
-    section->object = kl_field(top, key);
-    section->prefix = prefix;
-    if (!section->object || json_is_object(section->object)) return KEEL_OK;
-    return kl_field_fail(top, KEEL_BAD_FILE, key, "it must be an object or null");
-}
-
 keel_status kl_config_read_rotary(kl_config *config, const kl_fields *fields) {
     kl_fields scaling, parameters;
-    KL_TRY(open_section(&scaling, fields, "rope_scaling", "rope_scaling."));
-    KL_TRY(open_section(&parameters, fields, "rope_parameters", "rope_parameters."));
+    KL_TRY(kl_field_section(&scaling, fields, "rope_scaling"));
+    KL_TRY(kl_field_section(&parameters, fields, "rope_parameters"));
     const kl_fields *rope = json_object_size(scaling.object) ? &scaling : &parameters;
 
     kl_rotary_config *rotary = &config->rotary;
     KL_TRY(read_kind(rope, &rotary->kind));
-    KL_TRY(refuse_partial(fields));
-    KL_TRY(refuse_partial(&scaling));
-    KL_TRY(refuse_partial(&parameters));
-    KL_TRY(check_other_keys(rope, rotary->kind));
+    if (config->family->rotary_share > 0) {
+        KL_TRY(read_width(config, fields, rope));
+    } else {
+        KL_TRY(refuse_partial(fields));
+        KL_TRY(refuse_partial(&scaling));
+        KL_TRY(refuse_partial(&parameters));
+    }
+    KL_TRY(check_other_keys(config, rope));
     KL_TRY(kl_field_double(fields, "rope_theta", THETAS, &rotary->theta));
     KL_TRY(kl_field_double(rope, "rope_theta", THETAS, &rotary->theta));
-
-    /* Model cards say to add rope_scaling. In a new-style file transformers then drops the theta.
-     */
-    const json_t *dropped = kl_field(&parameters, "rope_theta");
-    if (dropped && json_number_value(dropped) != rotary->theta) {
-        return kl_field_fail(&parameters, KEEL_BAD_FILE, "rope_theta",
-                             "rope_scaling overrides it, so move the scaling into rope_parameters");
-    }
+    KL_TRY(refuse_dropped(config, &parameters));
     return read_scaling(config, fields, rope);
 }

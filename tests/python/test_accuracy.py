@@ -48,9 +48,11 @@ def keel_logprobs(build, folder, tokens, numerics="portable"):
 
 @torch.no_grad()
 def reference_logprobs(folder, tokens, dtype=torch.float32):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    )
     ids = torch.tensor(tokens)
-    logits = model(ids[None]).logits[0, :-1].double()
+    logits = model(ids[None], use_cache=False).logits[0, :-1].double()
     return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
 
@@ -88,6 +90,7 @@ class Case:
     dtypes: tuple = (torch.bfloat16,)  # dealt to the tensors in turn
     old_layout: bool = False
     sharded: bool = False
+    fused_experts: bool = False
     # Rotary keys to change, one at a time, to show that the comparison would notice.
     controls: dict = field(default_factory=dict)
 
@@ -102,6 +105,19 @@ LLAMA3 = {
     "original_max_position_embeddings": 256,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LINEAR, FULL = "linear_attention", "full_attention"
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 19,
+    "linear_value_head_dim": 21,
+    "head_dim": 24,
+}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+HYBRID_EXPERTS = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 41}
+SECTIONS = {"mrope_section": [2, 2, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5}
 
 CASES = {
     "qwen3": Case("qwen3", rope={"rope_theta": 1e6}, controls={"rope_theta": 1e4}),
@@ -136,16 +152,43 @@ CASES = {
         rope=YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False},
         controls={"beta_fast": None, "beta_slow": None, "truncate": True},
     ),
+    "qwen3.5": Case("qwen3_5_text", HYBRID, controls={"partial_rotary_factor": 0.5}),
+    "qwen3.5-tied-bias": Case(
+        "qwen3_5_text",
+        HYBRID | {"tie_word_embeddings": True, "attention_bias": True, "rms_norm_eps": 0.05},
+        dtypes=(torch.bfloat16, torch.float16, torch.float32),
+    ),
+    "qwen3.5-all-linear": Case(
+        "qwen3_5_text", HYBRID | {"layer_types": [LINEAR] * 3, "linear_conv_kernel_dim": 2}
+    ),
+    "qwen3.5-all-full-unrotated": Case(
+        "qwen3_5_text", HYBRID | {"layer_types": [FULL] * 3}, {"partial_rotary_factor": 0.0}
+    ),
+    "qwen3.5-yarn": Case("qwen3_5_text", HYBRID, YARN | SECTIONS, controls=PLAIN),
+    "qwen3.5-yarn-old-layout": Case(
+        "qwen3_5_text", HYBRID, YARN | SECTIONS, old_layout=True, controls=PLAIN
+    ),
+    "qwen3.5-moe": Case("qwen3_5_moe_text", HYBRID_EXPERTS),
+    "qwen3.5-moe-fused": Case("qwen3_5_moe_text", HYBRID_EXPERTS, fused_experts=True),
+    "qwen3-moe": Case("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, sharded=True),
+    "qwen3-moe-unnormalized-fused": Case("qwen3_moe", EXPERTS, fused_experts=True),
+    "qwen3-moe-dense-layers": Case(
+        "qwen3_moe",
+        EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
 }
 
 
 def randomize(model):
-    """Activations of about 1, and attention sharp enough for positions to matter."""
+    """Activations of about 1, attention sharp enough for positions to matter, and states that
+    last from one token to hundreds. transformers starts each gain where it has no effect."""
     for name, weight in model.named_parameters():
-        if weight.dim() == 2:
-            weight.normal_(0, 1.2 * weight.shape[1] ** -0.5)
+        if weight.dim() > 1:
+            weight.normal_(0, 1.2 * weight.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):
+            weight.uniform_(-6, 1)
         else:
-            weight.normal_(0 if name.endswith("bias") else 1, 0.3)
+            weight.normal_(0 if name.endswith("bias") else weight[0].item(), 0.3)
 
 
 def to_old_layout(path):
@@ -171,11 +214,16 @@ def write_tiny_model(case, folder):
     config = transformers.AutoConfig.for_model(case.family, **settings | case.config)
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
-    model.save_pretrained(folder, max_shard_size="200KB" if case.sharded else "1GB")
+    model.save_pretrained(
+        folder,
+        max_shard_size="200KB" if case.sharded else "1GB",
+        save_original_format=not case.fused_experts,
+    )
     files = sorted(folder.glob("*.safetensors"))
     assert (len(files) > 1) == case.sharded
     for file in files:
         tensors = sorted(load_file(file).items())
+        assert any("gate_up_proj" in name for name, _ in tensors) == case.fused_experts
         narrowed = {
             name: tensor.to(case.dtypes[i % len(case.dtypes)], copy=True)
             for i, (name, tensor) in enumerate(tensors)

@@ -9,8 +9,9 @@ enum { OUTPUTS_PER_TASK = 32, LOGIT_ROWS = 8 };
 typedef struct runner {
     const kl_cpu *cpu;
     float *buffers[KL_MAX_BUFFERS]; /* [rows][width]; the head's has LOGIT_ROWS rows */
-    float *staged, *inverse_rms;    /* a matmul's input: [rows][columns] and [rows] */
-    float *scratch;                 /* [LOGIT_ROWS][vocabulary] */
+    float *staged, *inverse_rms;    /* a matmul's input: [rows][staged_stride] and [rows] */
+    size_t staged_stride;
+    float *scratch; /* [LOGIT_ROWS][vocabulary] */
 
     /* The work in hand. */
     const kl_step *step;
@@ -24,7 +25,7 @@ static float *row_of(const runner *self, int32_t buffer, int32_t row) {
 }
 
 static float *staged_row(const runner *self, int32_t row) {
-    return self->staged + (size_t)row * kl_staged_length(self->op->weight->columns);
+    return self->staged + (size_t)row * self->staged_stride;
 }
 
 static int32_t output_width(const runner *self) {
@@ -63,7 +64,7 @@ static void multiply(void *job, int32_t task, int32_t thread) {
 static void normalize_heads(void *job, int32_t row, int32_t thread) {
     (void)thread;
     const runner *self = job;
-    const int32_t head_size = self->cpu->plan->attention.head_size;
+    const int32_t head_size = self->op->head_size;
     for (int32_t start = 0; start < output_width(self); start += head_size) {
         kl_reference_head_norm(row_of(self, self->op->output, row) + start, self->op, head_size);
     }
@@ -123,6 +124,102 @@ static void swiglu(void *job, int32_t row, int32_t thread) {
                         row_of(self, op->inputs[1], row), output_width(self));
 }
 
+static void split_gate(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_op *op = self->op;
+    kl_reference_split_gate(row_of(self, op->output, row), row_of(self, op->gate_output, row),
+                            row_of(self, op->inputs[0], row), &self->cpu->plan->attention);
+}
+
+static void gate(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_op *op = self->op;
+    kl_reference_gate(row_of(self, op->output, row), row_of(self, op->inputs[0], row),
+                      row_of(self, op->inputs[1], row), output_width(self));
+}
+
+/* Starts the `length` floats at `offset` in the op's layer of a segment's destination, and gives
+ * them. A layer is the convolution's history and then each value head's matrix. */
+static float *resume_state(const runner *self, const kl_segment *segment, size_t offset,
+                           size_t length) {
+    const kl_recurrent_shape *shape = &self->cpu->plan->recurrent;
+    offset += (size_t)self->op->cache_layer *
+              (kl_recurrent_history_length(shape) + kl_recurrent_matrices_length(shape));
+    float *state = kl_cpu_state(self->cpu, segment->state_destination) + offset;
+    if (segment->first_position == 0) return memset(state, 0, length * sizeof *state);
+    return memmove(state, kl_cpu_state(self->cpu, segment->state_source) + offset,
+                   length * sizeof *state);
+}
+
+static void convolve(void *job, int32_t index, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_op *op = self->op;
+    const kl_recurrent_shape *shape = &self->cpu->plan->recurrent;
+    const kl_segment *segment = &self->step->segments[index];
+    float *history = resume_state(self, segment, 0, kl_recurrent_history_length(shape));
+    for (int32_t row = segment->first_row; row < segment->first_row + segment->row_count; row++) {
+        kl_reference_convolve(row_of(self, op->output, row), history,
+                              row_of(self, op->inputs[0], row), op, shape);
+    }
+}
+
+static void apply_delta_rule(void *job, int32_t task, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_op *op = self->op;
+    const kl_recurrent_shape *shape = &self->cpu->plan->recurrent;
+    const kl_segment *segment = &self->step->segments[task / shape->value_heads];
+    const int32_t head = task % shape->value_heads;
+    const size_t length = (size_t)shape->key_size * (size_t)shape->value_size;
+    float *state = resume_state(self, segment,
+                                kl_recurrent_history_length(shape) + (size_t)head * length, length);
+    for (int32_t row = segment->first_row; row < segment->first_row + segment->row_count; row++) {
+        kl_reference_delta_rule(row_of(self, op->output, row) + head * shape->value_size, state,
+                                row_of(self, op->inputs[0], row),
+                                row_of(self, op->inputs[1], row)[head],
+                                row_of(self, op->inputs[2], row)[head], head, op, shape);
+    }
+}
+
+static void route(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    kl_reference_route(row_of(self, self->op->output, row), row_of(self, self->op->inputs[0], row),
+                       &self->cpu->plan->experts);
+}
+
+static void multiply_by_experts(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_plan *plan = self->cpu->plan;
+    const kl_op *op = self->op;
+    const int32_t rows = op->weight->rows, columns = op->weight->columns;
+    const int32_t input_step = plan->buffer_widths[op->inputs[0]] == columns ? 0 : columns;
+    float *staged = staged_row(self, row);
+    for (int32_t slot = 0; slot < plan->experts.used; slot++) {
+        kl_op expert = *op;
+        expert.weight += (int32_t)row_of(self, op->inputs[1], row)[slot];
+        const float inverse_rms = kl_reference_matmul_input(
+            staged, &expert, row_of(self, op->inputs[0], row) + slot * input_step,
+            self->cpu->numerics);
+        kl_reference_matmul(row_of(self, op->output, row) + slot * rows, &expert, staged,
+                            inverse_rms, 0, rows, self->cpu->numerics);
+    }
+}
+
+static void combine(void *job, int32_t row, int32_t thread) {
+    (void)thread;
+    const runner *self = job;
+    const kl_op *op = self->op;
+    kl_reference_combine(row_of(self, op->output, row), row_of(self, op->inputs[0], row),
+                         row_of(self, op->inputs[1], row), row_of(self, op->inputs[2], row),
+                         *row_of(self, op->inputs[3], row), output_width(self),
+                         &self->cpu->plan->experts);
+}
+
 static void read_out(void *job, int32_t row, int32_t thread) {
     (void)thread;
     const runner *self = job;
@@ -143,7 +240,7 @@ static void read_out(void *job, int32_t row, int32_t thread) {
 
 static void run_op(runner *self, const kl_op *op) {
     kl_pool *pool = self->cpu->pool;
-    const int32_t rows = self->row_count;
+    const int32_t rows = self->row_count, segments = self->step->segment_count;
     self->op = op;
     switch (op->kind) {
     case KL_OP_EMBED: kl_pool_run(pool, embed, self, rows); break;
@@ -158,7 +255,17 @@ static void run_op(runner *self, const kl_op *op) {
         kl_pool_run(pool, attend, self, rows * self->cpu->plan->attention.heads);
         break;
     case KL_OP_SWIGLU: kl_pool_run(pool, swiglu, self, rows); break;
-    default: break;
+    case KL_OP_SPLIT_GATE: kl_pool_run(pool, split_gate, self, rows); break;
+    case KL_OP_GATE: kl_pool_run(pool, gate, self, rows); break;
+    case KL_OP_CONVOLVE: kl_pool_run(pool, convolve, self, segments); break;
+    case KL_OP_DELTA_RULE:
+        kl_pool_run(pool, apply_delta_rule, self,
+                    segments * self->cpu->plan->recurrent.value_heads);
+        break;
+    case KL_OP_ROUTE: kl_pool_run(pool, route, self, rows); break;
+    case KL_OP_EXPERT_MATMUL: kl_pool_run(pool, multiply_by_experts, self, rows); break;
+    case KL_OP_COMBINE: kl_pool_run(pool, combine, self, rows); break;
+    case KL_OP_KIND_COUNT: break;
     }
 }
 
@@ -210,6 +317,7 @@ static void *lay_out(const kl_cpu *cpu, kl_arena *arena) {
             kl_arena_take(arena, (is_logits ? LOGIT_ROWS : rows) * width, sizeof(float));
         if (!is_logits) widest_input = KL_MAX(widest_input, kl_staged_length((int32_t)width));
     }
+    layout.staged_stride = widest_input;
     layout.staged = kl_arena_take(arena, rows * widest_input, sizeof(float));
     layout.inverse_rms = kl_arena_take(arena, rows, sizeof(float));
     layout.scratch =
