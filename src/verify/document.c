@@ -1,5 +1,6 @@
 #include "verify/document.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <sys/stat.h>
 
@@ -32,8 +33,8 @@ static keel_status open_document(const char *path, FILE **stream, keel_error *er
     return VERIFY_FAIL(error, "%s is UTF-16 or binary; it must be JSON in UTF-8", path);
 }
 
-static keel_status check_format(const char *path, document_format format, const json_t *document,
-                                keel_error *error) {
+keel_status document_check_format(const char *path, document_format format, const json_t *document,
+                                  keel_error *error) {
     const char *name = document_text(document, "format");
     if (!name[0]) return VERIFY_FAIL(error, "%s is not a %s file", path, format.name);
     if (strcmp(name, format.name) != 0) {
@@ -61,7 +62,7 @@ keel_status document_read(const char *path, document_format format, json_t **doc
         return VERIFY_FAIL(error, "%s is not a valid %s file: line %d: %s", path, format.name,
                            cause.line, cause.text);
     }
-    const keel_status status = check_format(path, format, root, error);
+    const keel_status status = document_check_format(path, format, root, error);
     if (status == KEEL_OK) *document = json_incref(root);
     json_decref(root);
     return status;
@@ -175,6 +176,24 @@ json_t *document_string(const char *text) {
 
 json_t *document_float(float value) {
     return isfinite(value) ? json_real(value) : json_null();
+}
+
+json_t *document_hash(uint64_t hash) {
+    return json_sprintf("%016" PRIx64, hash);
+}
+
+json_t *document_ids(const int32_t *ids, size_t count) {
+    json_t *array = json_array();
+    for (size_t i = 0; i < count; i++) {
+        if (json_array_append_new(array, json_integer(ids[i])) == 0) continue;
+        json_decref(array);
+        return NULL;
+    }
+    return array;
+}
+
+json_int_t document_integer(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
 }
 
 const char *document_text(const json_t *object, const char *key) {

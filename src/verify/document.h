@@ -20,6 +20,10 @@ json_t *document_new(document_format format);
 keel_status document_read(const char *path, document_format format, json_t **document,
                           keel_error *error);
 
+/* The checks of document_read, for a document that came inside another file. */
+keel_status document_check_format(const char *path, document_format format, const json_t *document,
+                                  keel_error *error);
+
 /* Whether the file says that it has this format. It may yet be damaged. */
 bool document_has_format(const char *path, document_format format);
 
@@ -41,6 +45,15 @@ json_t *document_string(const char *text);
 
 /* A new number that reads back as this float; null for NaN and the infinities. */
 json_t *document_float(float value);
+
+/* A new string of 16 hexadecimal digits. */
+json_t *document_hash(uint64_t hash);
+
+/* A new array of token ids. */
+json_t *document_ids(const int32_t *ids, size_t count);
+
+/* An object's member if it is a whole number, or else 0. */
+json_int_t document_integer(const json_t *object, const char *key);
 
 /* An object's member if it is a string, or else "". */
 const char *document_text(const json_t *object, const char *key);
