@@ -98,21 +98,23 @@ static bool read_envelope(const json_t *envelope, openai_route *route, openai_er
                        "url must be /v1/completions or /v1/chat/completions");
 }
 
-static bool submit(batch_job *job, const openai_service *service, json_t *object, waker *wake,
-                   openai_error *error) {
+bool batch_read_line(const input_line *line, batch_line *read, openai_error *error) {
+    json_t *object = parse_line(line, error);
+    *read = (batch_line){.object = object};
+    if (!object) return false;
     json_t *custom_id = given_field(object, "custom_id"), *body = given_field(object, "body");
     bool bare = given_field(object, "prompt") || given_field(object, "messages");
-    job->enveloped = !bare && (body || custom_id);
-    if (!job->enveloped) body = object;
-    if (json_is_string(custom_id)) job->custom_id = json_incref(custom_id);
+    read->enveloped = !bare && (body || custom_id);
+    read->body = read->enveloped ? body : object;
+    read->route = given_field(read->body, "messages") ? OPENAI_CHAT : OPENAI_COMPLETIONS;
+    if (read->enveloped) return read_envelope(object, &read->route, error);
+    return bare || openai_fail(error, OPENAI_MISSING_PARAMETER, "prompt",
+                               "the request has neither prompt nor messages");
+}
 
-    openai_route route = given_field(body, "messages") ? OPENAI_CHAT : OPENAI_COMPLETIONS;
-    if (job->enveloped && !read_envelope(object, &route, error)) return false;
-    if (!job->enveloped && !bare) {
-        return openai_fail(error, OPENAI_MISSING_PARAMETER, "prompt",
-                           "the request has neither prompt nor messages");
-    }
-    job->call = openai_call_create(service, route, body, error);
+static bool submit(batch_job *job, const openai_service *service, const batch_line *read,
+                   waker *wake, openai_error *error) {
+    job->call = openai_call_create(service, read->route, read->body, error);
     return job->call && openai_call_submit(job->call, waker_notify, wake, error);
 }
 
@@ -127,12 +129,16 @@ batch_job *batch_job_start(const openai_service *service, const input_line *line
     job->line_number = line->number;
     job->line_end = line->end;
     openai_error error;
-    json_t *object = parse_line(line, &error);
-    if (!object || !submit(job, service, object, wake, &error)) {
+    batch_line read;
+    bool valid = batch_read_line(line, &read, &error);
+    json_t *custom_id = given_field(read.object, "custom_id");
+    if (json_is_string(custom_id)) job->custom_id = json_incref(custom_id);
+    job->enveloped = read.enveloped;
+    if (!valid || !submit(job, service, &read, wake, &error)) {
         answer_with_error(job, &error);
         end_call(job);
     }
-    json_decref(object);
+    json_decref(read.object);
     return job;
 }
 

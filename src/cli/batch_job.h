@@ -6,6 +6,15 @@
 #include "cli/waker.h"
 #include "openai/openai.h"
 
+typedef struct batch_line {
+    json_t *object, *body; /* the whole line, or NULL, and the request in it */
+    openai_route route;
+    bool enveloped;
+} batch_line;
+
+/* Finds the request on a line. Release `read->object` in either case. */
+bool batch_read_line(const input_line *line, batch_line *read, openai_error *error);
+
 typedef struct batch_job {
     uint64_t line_number, line_end;
     bool enveloped;    /* in the form of OpenAI's Batch API */

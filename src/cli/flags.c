@@ -77,8 +77,13 @@ const char *flag_fraction(const char *text, void *value) {
 
 /* ---- Help ---- */
 
+static const char *dashes_of(const flag *entry) {
+    return entry->name[1] ? "--" : "-";
+}
+
 static void print_flag(const flag *entry) {
-    int width = printf("  --%s %s", entry->name, entry->value_name ? entry->value_name : "");
+    int width = printf("  %s%s %s", dashes_of(entry), entry->name,
+                       entry->value_name ? entry->value_name : "");
     printf("%*s%s\n", width < HELP_COLUMN ? HELP_COLUMN - width : 1, "", entry->help);
 }
 
@@ -120,7 +125,7 @@ static const flag *find_flag(const command_syntax *syntax, const char *argument,
     suggestion_consider(&search, "help");
     for (size_t i = 0; i < MAX_FLAG_GROUPS && syntax->groups[i].flags; i++) {
         for (const flag *entry = syntax->groups[i].flags; entry->name; entry++) {
-            if (dashes == 2 && strcmp(entry->name, name) == 0) {
+            if (dashes == strlen(dashes_of(entry)) && strcmp(entry->name, name) == 0) {
                 *value = (char *)syntax->groups[i].values + entry->offset;
                 return entry;
             }
@@ -144,7 +149,8 @@ static int read_flag(const command_syntax *syntax, int argc, char **argv) {
     if (!entry->value_name && text) exit_with_mistake(syntax, "--%s takes no value", entry->name);
     bool takes_next = entry->value_name && !text;
     if (takes_next) {
-        if (argc < 2) exit_with_mistake(syntax, "--%s needs a value", entry->name);
+        if (argc < 2)
+            exit_with_mistake(syntax, "%s%s needs a value", dashes_of(entry), entry->name);
         text = argv[1];
     }
     const char *expected = entry->read(text, value);

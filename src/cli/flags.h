@@ -20,7 +20,7 @@ flag_reader flag_number;   /* float, from 0 */
 flag_reader flag_fraction; /* float, above 0 and at most 1 */
 
 typedef struct flag {
-    const char *name;       /* without its dashes; NULL ends a table */
+    const char *name;       /* without its dashes, of which a letter has one; NULL ends a table */
     const char *value_name; /* such as "N"; NULL for a switch */
     flag_reader *read;
     size_t offset; /* of its value in the group's struct */

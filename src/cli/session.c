@@ -70,7 +70,7 @@ int check_chat_template(keel_model *model) {
     return damaged ? report_error(&error) : EXIT_OK;
 }
 
-int session_open(session *opened, const char *name, const keel_options *options) {
+int session_open_model(session *opened, const char *name) {
     *opened = (session){0};
     keel_error error;
     if (hub_resolve(name, &opened->path, &error) != KEEL_OK ||
@@ -82,7 +82,13 @@ int session_open(session *opened, const char *name, const keel_options *options)
     report("%s: %s, context %d, rotary %s", name, info->architecture, info->context_length,
            info->rotary);
     for (size_t i = 0; i < info->warning_count; i++) report("warning: %s", info->warnings[i]);
+    return EXIT_OK;
+}
 
+int session_open(session *opened, const char *name, const keel_options *options) {
+    int status = session_open_model(opened, name);
+    if (status != EXIT_OK) return status;
+    keel_error error;
     if (keel_engine_create(opened->model, options, &opened->engine, &error) != KEEL_OK ||
         keel_model_get_tokenizer(opened->model, &opened->tokenizer, &error) != KEEL_OK) {
         session_close(opened);

@@ -23,7 +23,10 @@ int open_model(const char *name, keel_model **model);
  * does not support, passes, since it can still complete texts. */
 int check_chat_template(keel_model *model);
 
-/* As open_model, and starts an engine and prints the warnings of both. */
+/* As open_model, and prints its warnings. Only `path` and `model` are set. */
+int session_open_model(session *opened, const char *name);
+
+/* As session_open_model, and starts an engine and prints its notice. */
 int session_open(session *opened, const char *name, const keel_options *options);
 void session_close(session *opened);
 
