@@ -129,7 +129,8 @@ KEEL_API keel_status keel_chat_encode(const keel_chat_template *chat_template,
 /* A checked, memory-mapped checkpoint. It must outlive its engines and contexts. Thread-safe. */
 typedef struct keel_model keel_model;
 
-/* Opens a folder with config.json and safetensors weights. */
+/* Opens a folder with config.json and safetensors weights, a GGUF file, any part of a split one,
+ * or a folder that holds one GGUF model. */
 KEEL_API keel_status keel_model_open(const char *path, keel_model **model, keel_error *error);
 KEEL_API void keel_model_close(keel_model *model);
 

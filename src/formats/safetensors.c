@@ -4,7 +4,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100 * 1000 * 1000 };
@@ -105,19 +104,10 @@ static keel_status read_entry(kl_stored_tensor *stored, json_t *entry, payload r
     return KEEL_OK;
 }
 
-static int compare_places(const void *left, const void *right) {
-    const kl_stored_tensor *a = left, *b = right;
-    if (a->tensor.data != b->tensor.data) return a->tensor.data < b->tensor.data ? -1 : 1;
-    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
-}
-
 /* The tensors from `first` on must cover the payload exactly. */
 static keel_status check_layout(kl_weights *weights, size_t first, payload rest,
                                 keel_error *error) {
-    if (weights->count > first) {
-        qsort(weights->tensors + first, weights->count - first, sizeof *weights->tensors,
-              compare_places);
-    }
+    kl_weights_sort_by_place(weights, first);
     size_t covered = 0;
     for (size_t i = first; i < weights->count; i++) {
         const kl_tensor *tensor = &weights->tensors[i].tensor;

@@ -48,6 +48,18 @@ keel_status kl_weights_sort(kl_weights *weights, keel_error *error) {
     return KEEL_OK;
 }
 
+static int compare_places(const void *left, const void *right) {
+    const kl_stored_tensor *a = left, *b = right;
+    if (a->tensor.data != b->tensor.data) return a->tensor.data < b->tensor.data ? -1 : 1;
+    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
+}
+
+void kl_weights_sort_by_place(kl_weights *weights, size_t first) {
+    if (weights->count == first) return;
+    qsort(weights->tensors + first, weights->count - first, sizeof *weights->tensors,
+          compare_places);
+}
+
 kl_stored_tensor *kl_weights_find(const kl_weights *weights, const char *name) {
     if (!weights->count) return NULL;
     const kl_stored_tensor key = {.tensor.name = name};

@@ -19,7 +19,8 @@ typedef struct kl_stored_tensor {
     size_t rank;
     size_t bytes; /* from `tensor.data` on, all inside the file */
     const kl_weights_file *file;
-    bool used; /* set by whoever binds it */
+    bool used;     /* set by whoever binds it */
+    bool is_draft; /* in a layer of a GGUF model that only speculative decoding runs */
 } kl_stored_tensor;
 
 typedef struct kl_weights {
@@ -38,6 +39,9 @@ keel_status kl_weights_add(kl_weights *weights, const kl_stored_tensor *stored, 
 
 /* Orders the tensors by name, and refuses a name that comes twice. */
 keel_status kl_weights_sort(kl_weights *weights, keel_error *error);
+
+/* Orders the tensors from `first` on by where their bytes lie. */
+void kl_weights_sort_by_place(kl_weights *weights, size_t first);
 
 /* NULL if there is none. */
 kl_stored_tensor *kl_weights_find(const kl_weights *weights, const char *name);

@@ -23,7 +23,7 @@ static const float *bind_taps(kl_builder *builder, const kl_recurrent_shape *sha
 
 static const float *bind_decay_rates(kl_builder *builder, int32_t heads) {
     float *rates = kl_bind_vector(builder, "linear_attn", "A_log", heads);
-    if (!rates || builder->config->prepared_weights) return rates;
+    if (!rates || builder->config->from_gguf) return rates;
     for (int32_t head = 0; head < heads; head++) {
         const float a_log = kl_at_most(kl_at_least(rates[head], -LARGEST_A_LOG), LARGEST_A_LOG);
         if (!isnan(a_log)) rates[head] = (float)-kl_exp(a_log);

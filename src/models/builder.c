@@ -6,6 +6,7 @@
 
 #include "base/sizes.h"
 #include "models/family.h"
+#include "models/gguf_model.h"
 #include "ops/reference.h"
 
 /* transformers puts this before every name but the head's, unless it saved a model without one. */
@@ -32,6 +33,7 @@ static text full_name(const kl_builder *builder, const char *module, const char 
     text name;
     snprintf(name.bytes, sizeof name.bytes, "%s%s%s.%s", starts_with(module, "lm_head") ? "" : BODY,
              builder->scope, module, part);
+    if (builder->config->from_gguf) kl_gguf_translate_name(name.bytes, sizeof name.bytes);
     return name;
 }
 
@@ -45,6 +47,10 @@ kl_stored_tensor *kl_builder_find(const kl_builder *builder, const char *module,
         stored = kl_weights_find(builder->weights, other);
     }
     return stored;
+}
+
+static const char *settings_name(const kl_builder *builder) {
+    return builder->config->from_gguf ? "the metadata" : "config.json";
 }
 
 static text shape_text(size_t rank, int32_t rows, int32_t columns) {
@@ -61,8 +67,9 @@ static text shape_text(size_t rank, int32_t rows, int32_t columns) {
     return shape;
 }
 
-static keel_status check_tensor(const kl_stored_tensor *stored, size_t rank, int32_t rows,
-                                int32_t columns, keel_error *error) {
+static keel_status check_tensor(const kl_builder *builder, const kl_stored_tensor *stored,
+                                size_t rank, int32_t rows, int32_t columns) {
+    keel_error *error = builder->error;
     const kl_tensor *tensor = &stored->tensor;
     if (tensor->dtype == KL_DTYPE_COUNT) {
         return KL_FAIL(error, KEEL_UNSUPPORTED,
@@ -73,8 +80,9 @@ static keel_status check_tensor(const kl_stored_tensor *stored, size_t rank, int
     if (actual_rank == rank && tensor->rows == rows && tensor->columns == columns) return KEEL_OK;
     const text actual = shape_text(actual_rank, tensor->rows, tensor->columns);
     const text expected = shape_text(rank, rows, columns);
-    return KL_FAIL(error, KEEL_BAD_FILE, "%s: tensor %s has %s, but config.json implies %s",
-                   stored->file->path.text, tensor->name, actual.bytes, expected.bytes);
+    return KL_FAIL(error, KEEL_BAD_FILE, "%s: tensor %s has %s, but %s implies %s",
+                   stored->file->path.text, tensor->name, actual.bytes, settings_name(builder),
+                   expected.bytes);
 }
 
 static const kl_tensor *bind_tensor(kl_builder *builder, const char *module, const char *part,
@@ -83,12 +91,12 @@ static const kl_tensor *bind_tensor(kl_builder *builder, const char *module, con
     kl_stored_tensor *stored = kl_builder_find(builder, module, part);
     if (!stored) {
         const text name = full_name(builder, module, part);
-        builder->status = KL_FAIL(builder->error, KEEL_BAD_FILE,
-                                  "%s: tensor %s is missing, though config.json calls for it",
-                                  builder->weights->listing.text, name.bytes);
+        builder->status = KL_FAIL(
+            builder->error, KEEL_BAD_FILE, "%s: tensor %s is missing, though %s calls for it",
+            builder->weights->listing.text, name.bytes, settings_name(builder));
         return NULL;
     }
-    builder->status = check_tensor(stored, rank, rows, columns, builder->error);
+    builder->status = check_tensor(builder, stored, rank, rows, columns);
     stored->used = true;
     return builder->status == KEEL_OK ? &stored->tensor : NULL;
 }
@@ -113,7 +121,7 @@ float *kl_bind_vector(kl_builder *builder, const char *module, const char *part,
 const float *kl_bind_gain(kl_builder *builder, const char *module, int32_t length) {
     const kl_config *config = builder->config;
     float *gain = kl_bind_vector(builder, module, "weight", length);
-    if (gain && config->family->has_zero_centred_gains && !config->prepared_weights) {
+    if (gain && config->family->has_zero_centred_gains && !config->from_gguf) {
         for (int32_t i = 0; i < length; i++) gain[i] += 1;
     }
     return gain;
@@ -184,11 +192,12 @@ keel_status kl_builder_finish(const kl_builder *builder) {
     for (size_t i = 0; i < builder->weights->count; i++) {
         const kl_stored_tensor *stored = &builder->weights->tensors[i];
         if (stored->used || is_tied_copy(builder, stored)) continue;
-        if (is_in_forward_pass(stored->tensor.name)) {
+        if (builder->config->from_gguf ? !stored->is_draft
+                                       : is_in_forward_pass(stored->tensor.name)) {
             return KL_FAIL(builder->error, KEEL_BAD_FILE,
-                           "%s: tensor %s has no place in the %s model that config.json describes",
+                           "%s: tensor %s has no place in the %s model that %s describes",
                            stored->file->path.text, stored->tensor.name,
-                           builder->config->family->name);
+                           builder->config->family->name, settings_name(builder));
         }
         if (!skipped++) example = stored;
     }

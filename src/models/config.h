@@ -2,7 +2,7 @@
 #ifndef KEEL_MODELS_CONFIG_H
 #define KEEL_MODELS_CONFIG_H
 
-#include "formats/warnings.h"
+#include "models/fields.h"
 #include "models/model.h"
 #include "models/rotary.h"
 
@@ -14,10 +14,19 @@ enum {
     KL_MAX_EXPERT_SIZE = KL_MAX_WIDTH / KL_MAX_USED_EXPERTS
 };
 
+#define KL_EPSILONS ((kl_range){0, 1, "from 0 to 1"})
+/* These keep every rotary frequency at most 1, and every step towards it finite. */
+#define KL_THETAS ((kl_range){2, 1e30, "from 2 to 1e30"})
+#define KL_FACTORS ((kl_range){1, 1e6, "from 1 to 1e6"})
+#define KL_POSITIVE ((kl_range){1e-6, 1e6, "from 1e-6 to 1e6"})
+
 typedef struct kl_family kl_family;
 
 typedef struct kl_config {
     const kl_family *family;
+    /* The tensors then have GGUF's names, zero-centred gains have their 1 added, and -exp(A_log)
+     * stands in place of A_log. */
+    bool from_gguf;
     int32_t layers, hidden_size, feed_forward_size, vocabulary_size;
     int32_t heads;
     int32_t kv_heads;  /* 0: as many as `heads` */
@@ -34,8 +43,6 @@ typedef struct kl_config {
     bool dense_layers[KL_MAX_LAYERS];     /* those with an MLP although the model has experts */
     kl_expert_shape experts;
     int32_t expert_size, shared_expert_size;
-    /* The file has the 1 added to zero-centred gains, and -exp(A_log) in place of A_log. */
-    bool prepared_weights;
 
     int32_t eos_tokens[KL_MAX_EOS_TOKENS];
     size_t eos_token_count;

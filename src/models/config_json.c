@@ -7,8 +7,6 @@
 
 #define TRY_INSTEAD "such as HuggingFaceTB/SmolLM2-135M-Instruct"
 
-static const kl_range EPSILONS = {0, 1, "from 0 to 1"};
-
 static keel_status refuse_architecture(const kl_fields *fields, const char *key) {
     char names[256];
     kl_family_list(names, sizeof names);
@@ -83,7 +81,7 @@ static keel_status read_shape(kl_config *config, const kl_fields *fields) {
     };
     KL_TRY(kl_field_sizes(fields, sizes, KL_COUNT(sizes)));
     if (kl_field_is_null(fields, "num_key_value_heads")) config->kv_heads = 0;
-    KL_TRY(kl_field_float(fields, "rms_norm_eps", EPSILONS, &config->norm_epsilon));
+    KL_TRY(kl_field_float(fields, "rms_norm_eps", KL_EPSILONS, &config->norm_epsilon));
     KL_TRY(kl_field_bool(fields, "attention_bias", &config->attention_bias));
     return kl_field_bool(fields, "mlp_bias", &config->mlp_bias);
 }

@@ -20,7 +20,9 @@ static void add_matrix(XXH3_state_t *state, const kl_tensor *matrix) {
     const int32_t piece = (int32_t)KL_CEIL_DIV(PIECE_BYTES, row_bytes);
     for (int32_t first = 0; first < matrix->rows; first += piece) {
         const int32_t rows = KL_MIN(piece, matrix->rows - first);
-        XXH3_64bits_update(state, kl_tensor_row(matrix, first), (size_t)rows * row_bytes);
+        for (int32_t row = first; row < first + rows; row++) {
+            XXH3_64bits_update(state, kl_tensor_row(matrix, row), row_bytes);
+        }
         kl_tensor_release_rows(matrix, first, rows);
     }
 }

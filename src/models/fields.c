@@ -57,6 +57,11 @@ keel_status kl_field_fail(const kl_fields *fields, keel_status status, const cha
                    value, text);
 }
 
+keel_status kl_field_require(const kl_fields *fields, const char *key) {
+    if (kl_field(fields, key)) return KEEL_OK;
+    return kl_field_fail(fields, KEEL_BAD_FILE, key, "this model needs it");
+}
+
 keel_status kl_field_bool(const kl_fields *fields, const char *key, bool *value) {
     const json_t *field = kl_field(fields, key);
     if (!field) return KEEL_OK;

@@ -33,6 +33,9 @@ bool kl_field_is_null(const kl_fields *fields, const char *key);
 keel_status kl_field_fail(const kl_fields *fields, keel_status status, const char *key,
                           const char *reason, ...) KL_PRINTF(4);
 
+/* Fails if the key is absent or null. */
+keel_status kl_field_require(const kl_fields *fields, const char *key);
+
 keel_status kl_field_bool(const kl_fields *fields, const char *key, bool *value);
 keel_status kl_field_string(const kl_fields *fields, const char *key, const char **value);
 keel_status kl_field_integer(const kl_fields *fields, const char *key, int32_t least, int32_t most,

@@ -6,14 +6,13 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "base/file.h"
 #include "base/sizes.h"
+#include "formats/gguf.h"
 #include "formats/safetensors.h"
 
 static const struct {
     const char *pattern, *advice;
 } OTHER_FORMS[] = {
-    {"*.gguf", "GGUF is not supported; use the model's safetensors repository"},
     {"pytorch_model*.bin", "PyTorch pickles are not supported; load the model with transformers "
                            "and call save_pretrained, which writes model.safetensors"},
     {"adapter_config.json", "adapters are not supported; merge this one into its base model"},
@@ -40,16 +39,21 @@ static keel_status refuse_other_forms_in(const char *folder, keel_error *error) 
     return status;
 }
 
-keel_status kl_check_model_folder(const char *path, keel_error *error) {
+keel_status kl_locate_model(const char *path, kl_path *gguf, keel_error *error) {
+    gguf->text[0] = '\0';
     struct stat status;
     if (stat(path, &status) != 0) {
         return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", path, strerror(errno));
     }
+    if (kl_safetensors_exist(path)) return KEEL_OK;
+    KL_TRY(kl_gguf_locate(path, gguf, error));
+    if (*gguf->text) return KEEL_OK;
     if (!S_ISDIR(status.st_mode)) {
         KL_TRY(refuse_other_form(path, error));
         return KL_FAIL(error, KEEL_BAD_FILE,
-                       "%s: this is a file; give the folder that holds config.json and the weights",
+                       "%s: this is not a GGUF file; for safetensors, give the folder that holds "
+                       "config.json and the weights",
                        path);
     }
-    return kl_safetensors_exist(path) ? KEEL_OK : refuse_other_forms_in(path, error);
+    return refuse_other_forms_in(path, error);
 }

@@ -1,11 +1,11 @@
-/* Advice for a path that holds a model in some form that Keel does not read. */
+/* What kind of model a path holds, and advice if it is a kind that Keel does not read. */
 #ifndef KEEL_MODELS_FOLDER_H
 #define KEEL_MODELS_FOLDER_H
 
-#include "keel.h"
+#include "base/file.h"
 
-/* Fails unless `path` is a folder, and also if it lacks safetensors weights but has something
- * else in their place. Files that are merely missing are left to their readers. */
-keel_status kl_check_model_folder(const char *path, keel_error *error);
+/* Sets `*gguf` to the model's first GGUF file, or to "" if `path` is a folder to read safetensors
+ * from. Files that are merely missing from a folder are left to their readers. */
+keel_status kl_locate_model(const char *path, kl_path *gguf, keel_error *error);
 
 #endif

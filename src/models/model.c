@@ -7,7 +7,9 @@
 #include "models/config_json.h"
 #include "models/family.h"
 #include "models/folder.h"
+#include "models/gguf_model.h"
 #include "models/model_text.h"
+#include "text/tokenizer.h"
 
 struct keel_model {
     kl_config config;
@@ -92,23 +94,42 @@ static keel_status describe(keel_model *model, keel_error *error) {
     return KEEL_OK;
 }
 
-static keel_status load(keel_model *model, const char *folder, keel_error *error) {
+static keel_status load_folder(keel_model *model, kl_builder *builder, const char *folder) {
+    keel_error *error = builder->error;
     KL_TRY(kl_config_read_json(&model->config, folder, &model->warnings, error));
-    KL_TRY(kl_model_text_start(folder, model->config.vocabulary_size, &model->text, error));
+    KL_TRY(kl_model_text_start(folder, &model->config, kl_tokenizer_exists(folder), &model->text,
+                               error));
     KL_TRY(kl_safetensors_read_folder(&model->weights, folder, &model->warnings, error));
+    return kl_build_plan(builder);
+}
+
+static keel_status load_gguf(keel_model *model, kl_builder *builder, const char *path) {
+    kl_gguf gguf;
+    keel_status status = kl_gguf_open(&gguf, path, builder->error);
+    if (status == KEEL_OK) status = kl_gguf_build(builder, &model->config, &gguf);
+    if (status == KEEL_OK) {
+        status = kl_model_text_start(path, &model->config, kl_gguf_has_tokenizer(&gguf),
+                                     &model->text, builder->error);
+    }
+    kl_gguf_close(&gguf);
+    return status;
+}
+
+static keel_status load(keel_model *model, const char *path, keel_error *error) {
+    kl_path gguf;
+    KL_TRY(kl_locate_model(path, &gguf, error));
     kl_builder builder = {.config = &model->config,
                           .weights = &model->weights,
                           .plan = &model->plan,
                           .vectors = &model->vectors,
                           .warnings = &model->warnings,
                           .error = error};
-    KL_TRY(kl_build_plan(&builder));
+    KL_TRY(*gguf.text ? load_gguf(model, &builder, gguf.text) : load_folder(model, &builder, path));
     return describe(model, error);
 }
 
 keel_status keel_model_open(const char *path, keel_model **model, keel_error *error) {
     *model = NULL;
-    KL_TRY(kl_check_model_folder(path, error));
     keel_model *opened = calloc(1, sizeof *opened);
     if (!opened) return KL_FAIL_MEMORY(error);
     const fenv_t host_mode = kl_enter_default_float_mode();

@@ -7,11 +7,11 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/thread.h"
-#include "text/tokenizer.h"
 
 struct kl_model_text {
-    kl_path folder; /* absolute, since the caller may change directory before it is read */
+    kl_path path; /* absolute, since the caller may change directory before it is read */
     int32_t vocabulary_size;
+    bool is_gguf;
 
     /* The thread owns these until it is joined. */
     keel_tokenizer *tokenizer;
@@ -36,7 +36,12 @@ static keel_status check_fit(const kl_model_text *text, keel_error *error) {
                                      &spelling, &length, error));
         keel_free(spelling);
         if (!length) continue;
-        const kl_path path = kl_path_join(text->folder.text, "tokenizer.json");
+        if (text->is_gguf) {
+            return KL_FAIL(error, KEEL_BAD_FILE,
+                           "%s: it has %d tokens, but token_embd.weight has only %d rows",
+                           text->path.text, size, text->vocabulary_size);
+        }
+        const kl_path path = kl_path_join(text->path.text, "tokenizer.json");
         return KL_FAIL(error, KEEL_BAD_FILE,
                        "%s: it has %d tokens, but vocab_size in config.json is only %d", path.text,
                        size, text->vocabulary_size);
@@ -46,21 +51,22 @@ static keel_status check_fit(const kl_model_text *text, keel_error *error) {
 
 static void *load_tokenizer(void *argument) {
     kl_model_text *text = argument;
-    text->status = keel_tokenizer_open(text->folder.text, &text->tokenizer, &text->error);
+    text->status = keel_tokenizer_open(text->path.text, &text->tokenizer, &text->error);
     if (text->status == KEEL_OK) text->status = check_fit(text, &text->error);
     return NULL;
 }
 
-keel_status kl_model_text_start(const char *folder, int32_t vocabulary_size, kl_model_text **text,
-                                keel_error *error) {
+keel_status kl_model_text_start(const char *path, const kl_config *config, bool has_tokenizer,
+                                kl_model_text **text, keel_error *error) {
     kl_model_text *created = *text = malloc(sizeof *created);
     if (!created) return KL_FAIL_MEMORY(error);
-    *created =
-        (kl_model_text){.vocabulary_size = vocabulary_size, .mutex = PTHREAD_MUTEX_INITIALIZER};
-    if (!realpath(folder, created->folder.text)) {
-        return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", folder, strerror(errno));
+    *created = (kl_model_text){.vocabulary_size = config->vocabulary_size,
+                               .is_gguf = config->from_gguf,
+                               .mutex = PTHREAD_MUTEX_INITIALIZER};
+    if (!realpath(path, created->path.text)) {
+        return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", path, strerror(errno));
     }
-    if (!kl_tokenizer_exists(folder)) return KEEL_OK;
+    if (!has_tokenizer) return KEEL_OK;
     KL_TRY(kl_thread_start(&created->thread, load_tokenizer, created, error));
     created->must_join = true;
     return KEEL_OK;
@@ -98,13 +104,13 @@ keel_status kl_model_text_chat_template(kl_model_text *text,
     KL_TRY(kl_model_text_tokenizer(text, &tokenizer, error));
     if (!tokenizer) {
         return KL_FAIL(error, KEEL_UNSUPPORTED,
-                       "%s: there is no tokenizer.json, so the model takes only token ids",
-                       text->folder.text);
+                       "%s: there is no %s, so the model takes only token ids", text->path.text,
+                       text->is_gguf ? "tokenizer" : "tokenizer.json");
     }
     keel_status status = KEEL_OK;
     pthread_mutex_lock(&text->mutex);
     if (!text->chat_template) {
-        status = keel_chat_template_open(text->folder.text, tokenizer, &text->chat_template, error);
+        status = keel_chat_template_open(text->path.text, tokenizer, &text->chat_template, error);
     }
     *chat_template = text->chat_template;
     pthread_mutex_unlock(&text->mutex);

@@ -3,13 +3,13 @@
 #ifndef KEEL_MODELS_MODEL_TEXT_H
 #define KEEL_MODELS_MODEL_TEXT_H
 
-#include "keel.h"
+#include "models/config.h"
 
 typedef struct kl_model_text kl_model_text;
 
-/* Destroy `*text` even if this fails. */
-keel_status kl_model_text_start(const char *folder, int32_t vocabulary_size, kl_model_text **text,
-                                keel_error *error);
+/* `path` is the model's folder or GGUF file. Destroy `*text` even if this fails. */
+keel_status kl_model_text_start(const char *path, const kl_config *config, bool has_tokenizer,
+                                kl_model_text **text, keel_error *error);
 void kl_model_text_destroy(kl_model_text *text);
 
 /* These behave as keel_model_get_tokenizer and keel_model_get_chat_template. */

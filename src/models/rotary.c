@@ -82,6 +82,7 @@ kl_rotary kl_rotary_compute(const kl_rotary_config *config) {
     kl_rotary rotary = {.width = config->width, .amplitude = (float)amplitude(config)};
     for (int32_t pair = 0; pair < rotary.width / 2; pair++) {
         rotary.frequencies[pair] = frequency(config, pair, rotary.width);
+        if (config->divisors) rotary.frequencies[pair] /= config->divisors[pair];
     }
     return rotary;
 }
@@ -112,8 +113,10 @@ static void describe(char *text, size_t size, const kl_rotary_config *config) {
         break;
     default: snprintf(text, size, "plain, theta %.10g", config->theta);
     }
-    const size_t length = strlen(text);
+    size_t length = strlen(text);
     if (config->is_partial) snprintf(text + length, size - length, ", width %d", config->width);
+    length = strlen(text);
+    if (config->divisors) snprintf(text + length, size - length, ", slowed by rope_freqs.weight");
 }
 
 keel_status kl_rotary_describe(char *text, size_t size, const kl_rotary_config *config,

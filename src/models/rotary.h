@@ -28,6 +28,7 @@ typedef struct kl_rotary_config {
         double beta_fast, beta_slow;
         bool truncate;
     } yarn;
+    const float *divisors; /* one for each frequency, on top of the rest; or NULL */
 } kl_rotary_config;
 
 /* As transformers spells it. */

@@ -7,10 +7,6 @@
 #include "models/config_json.h"
 #include "models/family.h"
 
-/* These keep every frequency at most 1, and every step towards it finite. */
-static const kl_range THETAS = {2, 1e30, "from 2 to 1e30"};
-static const kl_range FACTORS = {1, 1e6, "from 1 to 1e6"};
-static const kl_range POSITIVE = {1e-6, 1e6, "from 1e-6 to 1e6"};
 static const kl_range POSITIVE_OR_UNSET = {0, 1e6, "from 0 to 1e6"};
 static const kl_range SHARES = {0, 1, "from 0 to 1"};
 
@@ -118,9 +114,9 @@ static keel_status read_required(const kl_fields *rope, const char *key, kl_rang
 static keel_status read_llama3(kl_rotary_config *rotary, const kl_fields *rope) {
     double *low = &rotary->llama3.low_frequency_factor;
     double *high = &rotary->llama3.high_frequency_factor;
-    KL_TRY(read_required(rope, "factor", FACTORS, &rotary->factor));
-    KL_TRY(read_required(rope, "low_freq_factor", POSITIVE, low));
-    KL_TRY(read_required(rope, "high_freq_factor", POSITIVE, high));
+    KL_TRY(read_required(rope, "factor", KL_FACTORS, &rotary->factor));
+    KL_TRY(read_required(rope, "low_freq_factor", KL_POSITIVE, low));
+    KL_TRY(read_required(rope, "high_freq_factor", KL_POSITIVE, high));
     if (*high > *low) return KEEL_OK;
     return kl_field_fail(rope, KEEL_BAD_FILE, "high_freq_factor",
                          "it must be greater than low_freq_factor");
@@ -129,13 +125,13 @@ static keel_status read_llama3(kl_rotary_config *rotary, const kl_fields *rope) 
 static keel_status read_yarn_factor(kl_config *config, const kl_fields *rope) {
     kl_rotary_config *rotary = &config->rotary;
     if (!kl_field_is_null(rope, "factor")) {
-        return read_required(rope, "factor", FACTORS, &rotary->factor);
+        return read_required(rope, "factor", KL_FACTORS, &rotary->factor);
     }
     rotary->factor = (double)config->context_length / rotary->original_length;
-    if (rotary->factor >= FACTORS.least && rotary->factor <= FACTORS.most) return KEEL_OK;
+    if (rotary->factor >= KL_FACTORS.least && rotary->factor <= KL_FACTORS.most) return KEEL_OK;
     return kl_field_fail(rope, KEEL_BAD_FILE, "factor",
                          "max_position_embeddings / " ORIGINAL_LENGTH " must then be %s",
-                         FACTORS.words);
+                         KL_FACTORS.words);
 }
 
 /* As in transformers, a beta of 0 is an absent one. */
@@ -143,13 +139,13 @@ static keel_status read_beta(const kl_fields *rope, const char *key, double usua
     *beta = usual;
     const json_t *value = kl_field(rope, key);
     if (json_is_number(value) && json_number_value(value) == 0) return KEEL_OK;
-    return kl_field_double(rope, key, POSITIVE, beta);
+    return kl_field_double(rope, key, KL_POSITIVE, beta);
 }
 
 static keel_status read_yarn(kl_config *config, const kl_fields *rope) {
     kl_rotary_config *rotary = &config->rotary;
     KL_TRY(read_yarn_factor(config, rope));
-    KL_TRY(kl_field_double(rope, "attention_factor", POSITIVE, &rotary->yarn.attention_factor));
+    KL_TRY(kl_field_double(rope, "attention_factor", KL_POSITIVE, &rotary->yarn.attention_factor));
     KL_TRY(kl_field_double(rope, "mscale", POSITIVE_OR_UNSET, &rotary->yarn.mscale));
     KL_TRY(
         kl_field_double(rope, "mscale_all_dim", POSITIVE_OR_UNSET, &rotary->yarn.mscale_all_dim));
@@ -163,7 +159,7 @@ static keel_status read_scaling(kl_config *config, const kl_fields *top, const k
     kl_rotary_config *rotary = &config->rotary;
     if (rotary->kind == KL_ROTARY_PLAIN) return KEEL_OK;
     if (rotary->kind == KL_ROTARY_LINEAR) {
-        return read_required(rope, "factor", FACTORS, &rotary->factor);
+        return read_required(rope, "factor", KL_FACTORS, &rotary->factor);
     }
     rotary->original_length = config->context_length;
     KL_TRY(kl_field_integer(rope, ORIGINAL_LENGTH, 1, INT32_MAX, &rotary->original_length));
@@ -187,8 +183,8 @@ keel_status kl_config_read_rotary(kl_config *config, const kl_fields *fields) {
         KL_TRY(refuse_partial(&parameters));
     }
     KL_TRY(check_other_keys(config, rope));
-    KL_TRY(kl_field_double(fields, "rope_theta", THETAS, &rotary->theta));
-    KL_TRY(kl_field_double(rope, "rope_theta", THETAS, &rotary->theta));
+    KL_TRY(kl_field_double(fields, "rope_theta", KL_THETAS, &rotary->theta));
+    KL_TRY(kl_field_double(rope, "rope_theta", KL_THETAS, &rotary->theta));
     KL_TRY(refuse_dropped(config, &parameters));
     return read_scaling(config, fields, rope);
 }

@@ -4,10 +4,14 @@
 
 #include <jansson.h>
 
-#include "keel.h"
+#include "formats/gguf.h"
 
-/* Whether the model at `path` comes with a tokenizer, usable or not. */
+/* Whether the folder at `path`, or the file, has a tokenizer, usable or not. */
 bool kl_tokenizer_exists(const char *path);
+bool kl_gguf_has_tokenizer(const kl_gguf *gguf);
+
+/* As kl_gguf_locate, but a folder with a tokenizer of its own means no GGUF file. */
+keel_status kl_tokenizer_locate_gguf(const char *path, kl_path *file, keel_error *error);
 
 /* As keel_tokenizer_encode. `literal` is NULL or has one flag for each byte of `text`: a control
  * token that covers a flagged byte is spelled as plain text. */

@@ -79,7 +79,8 @@ static keel_status load_json_file(keel_chat_template *chat_template, const char 
     return status;
 }
 
-static keel_status load(keel_chat_template *chat_template, const char *folder, keel_error *error) {
+static keel_status load_folder(keel_chat_template *chat_template, const char *folder,
+                               keel_error *error) {
     KL_TRY(load_file(folder, "chat_template.jinja", &chat_template->plain, error));
     KL_TRY(load_file(folder, "additional_chat_templates/tool_use.jinja", &chat_template->tool_use,
                      error));
@@ -97,6 +98,40 @@ static keel_status load(keel_chat_template *chat_template, const char *folder, k
                    "%s has no chat template in chat_template.jinja, chat_template.json or "
                    "tokenizer_config.json; a base model takes a plain prompt instead",
                    folder);
+}
+
+/* Does nothing if the key is absent or empty. */
+static keel_status load_key(const kl_gguf *gguf, const char *key, kl_jinja **jinja,
+                            keel_error *error) {
+    const json_t *source = json_object_get(gguf->metadata, key);
+    if (!source || (json_is_string(source) && !json_string_length(source))) return KEEL_OK;
+    const keel_status status = json_is_string(source)
+                                   ? compile_string(source, jinja, error)
+                                   : KL_FAIL(error, KEEL_BAD_FILE, "expected a string");
+    if (status != KEEL_OK) kl_prefix_error(error, "%s: %s", gguf->path.text, key);
+    return status;
+}
+
+static keel_status load_gguf(keel_chat_template *chat_template, kl_gguf *gguf, const char *path,
+                             keel_error *error) {
+    KL_TRY(kl_gguf_open(gguf, path, error));
+    KL_TRY(load_key(gguf, "tokenizer.chat_template", &chat_template->plain, error));
+    KL_TRY(load_key(gguf, "tokenizer.chat_template.tool_use", &chat_template->tool_use, error));
+    if (!is_empty(chat_template)) return KEEL_OK;
+    return KL_FAIL(error, KEEL_UNSUPPORTED,
+                   "%s has no chat template in tokenizer.chat_template; a base model takes a "
+                   "plain prompt instead",
+                   path);
+}
+
+static keel_status load(keel_chat_template *chat_template, const char *path, keel_error *error) {
+    kl_path file;
+    KL_TRY(kl_tokenizer_locate_gguf(path, &file, error));
+    if (!*file.text) return load_folder(chat_template, path, error);
+    kl_gguf gguf;
+    const keel_status status = load_gguf(chat_template, &gguf, file.text, error);
+    kl_gguf_close(&gguf);
+    return status;
 }
 
 static keel_status create(const keel_tokenizer *tokenizer, keel_chat_template **chat_template,

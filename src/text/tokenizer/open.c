@@ -1,9 +1,9 @@
-/* Opening the tokenizer in a model's folder. */
+/* Opening the tokenizer in a model's folder or GGUF file. */
 #include "base/error.h"
 #include "base/file.h"
 #include "base/sizes.h"
 #include "text/tokenizer.h"
-#include "text/tokenizer/reader.h"
+#include "text/tokenizer/gguf_reader.h"
 
 enum { MAX_FILE_BYTES = 256 << 20 };
 
@@ -118,14 +118,35 @@ static keel_status read_folder(keel_tokenizer *tokenizer, const char *folder, ke
                        path.text, other);
     }
     KL_TRY(read_tokenizer_json(tokenizer, path.text, error));
-    KL_TRY(kl_read_config(tokenizer, folder, error));
+    return kl_read_config(tokenizer, folder, error);
+}
+
+static keel_status read_gguf_file(keel_tokenizer *tokenizer, const char *path, keel_error *error) {
+    kl_gguf gguf;
+    keel_status status = kl_gguf_open(&gguf, path, error);
+    if (status == KEEL_OK)
+        status = kl_in_context(kl_read_gguf(tokenizer, &gguf, error), path, error);
+    kl_gguf_close(&gguf);
+    return status;
+}
+
+keel_status kl_tokenizer_locate_gguf(const char *path, kl_path *file, keel_error *error) {
+    file->text[0] = '\0';
+    return kl_tokenizer_exists(path) ? KEEL_OK : kl_gguf_locate(path, file, error);
+}
+
+static keel_status read_path(keel_tokenizer *tokenizer, const char *path, keel_error *error) {
+    kl_path gguf;
+    KL_TRY(kl_tokenizer_locate_gguf(path, &gguf, error));
+    KL_TRY(*gguf.text ? read_gguf_file(tokenizer, gguf.text, error)
+                      : read_folder(tokenizer, path, error));
     return kl_tokenizer_finish(tokenizer, error);
 }
 
 keel_status keel_tokenizer_open(const char *path, keel_tokenizer **tokenizer, keel_error *error) {
     *tokenizer = kl_tokenizer_create();
     if (!*tokenizer) return KL_FAIL_MEMORY(error);
-    const keel_status status = read_folder(*tokenizer, path, error);
+    const keel_status status = read_path(*tokenizer, path, error);
     if (status != KEEL_OK) {
         keel_tokenizer_close(*tokenizer);
         *tokenizer = NULL;

@@ -194,9 +194,9 @@ static void a_path_that_is_no_model_gets_advice(void **state) {
     expect_refusal(weights.text, KEEL_BAD_FILE, SINGLE, "give the folder");
     expect_refusal(gguf.text, KEEL_BAD_FILE, "model.gguf", "No such file");
     write_json(&folder, "model.gguf", "GGUF");
-    expect_refusal(gguf.text, KEEL_UNSUPPORTED, "model.gguf", "GGUF is not supported");
+    expect_refusal(gguf.text, KEEL_BAD_FILE, "model.gguf", "cut short");
     remove_file(&folder, SINGLE);
-    expect_refusal(folder.text, KEEL_UNSUPPORTED, "model.gguf", "GGUF is not supported");
+    expect_refusal(folder.text, KEEL_BAD_FILE, "model.gguf", "cut short");
     remove_file(&folder, "model.gguf");
     expect_refusal(folder.text, KEEL_BAD_FILE, SINGLE, "the weights are missing");
     write_json(&folder, SHARD_1, "");
