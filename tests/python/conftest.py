@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import vocabularies
+from gguf_files import Shelf
 from huggingface_hub import snapshot_download
+from llama_cpp import LlamaCpp
 from program import write_scripted_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,3 +54,21 @@ def workbench(build: Path, tmp_path_factory: pytest.TempPathFactory):
     from libkeel_chat import Workbench  # importing transformers takes seconds
 
     return Workbench(build, tmp_path_factory.mktemp("workbench"))
+
+
+@pytest.fixture(scope="session")
+def llama_cpp() -> LlamaCpp:
+    """conda-forge's llama.cpp, installed on first use. Its programs are in `folder`."""
+    return LlamaCpp.install()
+
+
+@pytest.fixture(scope="session")
+def shelf(build: Path) -> Shelf:
+    """Makes GGUF files of checkpoints, and keeps them between runs."""
+    return Shelf.open(build)
+
+
+@pytest.fixture(scope="session")
+def smollm2_gguf(shelf: Shelf, smollm2: Path) -> Callable[[str], Path]:
+    """Gives SmolLM2 as a GGUF file in "BF16", "F16" or a mix such as "Q8_0" or "Q4_K_M"."""
+    return lambda kind: shelf.gguf("smollm2", smollm2, kind, "smollm")
