@@ -191,7 +191,7 @@ typedef struct keel_options {
     size_t size;
     const char *device;   /* "auto", "cpu", "cuda" or "rocm" */
     const char *numerics; /* "auto" (the device's fastest), "portable" or "hopper" */
-    const char *cpu_isa;  /* "auto", "scalar", "avx2" or "avx512" */
+    const char *cpu_isa;  /* "auto", "scalar", "avx2", "avx512", "avx512-vnni" or "neon" */
     int32_t threads;
     int32_t max_model_len;          /* tokens in one sequence */
     int32_t max_num_seqs;           /* sequences that run at once */

@@ -24,7 +24,8 @@ static const char *flag_top_k(const char *text, void *value) {
 const flag engine_flags[] = {
     {"device", "NAME", flag_text, ENGINE(device), "auto, cpu, cuda or rocm"},
     {"numerics", "NAME", flag_text, ENGINE(numerics), "auto, portable or hopper"},
-    {"cpu-isa", "NAME", flag_text, ENGINE(cpu_isa), "auto, scalar, avx2 or avx512"},
+    {"cpu-isa", "NAME", flag_text, ENGINE(cpu_isa),
+     "auto, scalar, avx2, avx512, avx512-vnni or neon"},
     {"threads", "N", flag_positive, ENGINE(threads), "CPU threads (default: all that may be used)"},
     {"max-model-len", "N", flag_tokens, ENGINE(max_model_len),
      "tokens in one sequence (default: the model's)"},

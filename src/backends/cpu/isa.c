@@ -6,6 +6,10 @@ static bool always(void) {
     return true;
 }
 
+static bool never(void) {
+    return false;
+}
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 
@@ -17,20 +21,36 @@ static bool has_avx2(void) {
 }
 
 static bool has_avx512(void) {
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl");
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512bw");
 }
+
+static bool has_avx512_vnni(void) {
+    return has_avx512() && __builtin_cpu_supports("avx512vnni");
+}
+
+#define ON_X86(isa) &kl_##isa##_kernels, has_##isa
+#else
+#define ON_X86(isa) NULL, never
+#endif
+
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+
+static bool has_neon(void) {
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+
+#define ON_ARM(isa) &kl_##isa##_kernels, has_##isa
+#else
+#define ON_ARM(isa) NULL, never
+#endif
 
 const kl_cpu_isa kl_cpu_isas[] = {{"scalar", NULL, always},
-                                  {"avx2", &kl_avx2_kernels, has_avx2},
-                                  {"avx512", &kl_avx512_kernels, has_avx512}};
-#else
-static bool never(void) {
-    return false;
-}
-
-const kl_cpu_isa kl_cpu_isas[] = {
-    {"scalar", NULL, always}, {"avx2", NULL, never}, {"avx512", NULL, never}};
-#endif
+                                  {"avx2", ON_X86(avx2)},
+                                  {"avx512", ON_X86(avx512)},
+                                  {"avx512-vnni", ON_X86(avx512_vnni)},
+                                  {"neon", ON_ARM(neon)}};
 
 keel_status kl_cpu_isa_choose(const char *name, const kl_cpu_isa **isa, keel_error *error) {
     const kl_cpu_isa *best = kl_cpu_isas, *named = NULL;
@@ -40,8 +60,9 @@ keel_status kl_cpu_isa_choose(const char *name, const kl_cpu_isa **isa, keel_err
     }
     if (strcmp(name, "auto") == 0) named = best;
     if (!named) {
-        return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "cpu_isa",
-                             "--cpu-isa must be auto, scalar, avx2 or avx512, not '%s'", name);
+        return KL_FAIL_FIELD(
+            error, KEEL_INVALID_ARGUMENT, "cpu_isa",
+            "--cpu-isa must be auto, scalar, avx2, avx512, avx512-vnni or neon, not '%s'", name);
     }
     if (!named->is_available()) {
         return KL_FAIL_FIELD(error, KEEL_UNSUPPORTED, "cpu_isa",

@@ -10,7 +10,7 @@ typedef struct kl_cpu_isa {
     bool (*is_available)(void);
 } kl_cpu_isa;
 
-enum { KL_CPU_ISA_COUNT = 3 };
+enum { KL_CPU_ISA_COUNT = 5 };
 
 /* From the slowest, "scalar", to the fastest. */
 extern const kl_cpu_isa kl_cpu_isas[KL_CPU_ISA_COUNT];

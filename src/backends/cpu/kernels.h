@@ -4,6 +4,7 @@
 #define KEEL_BACKENDS_CPU_KERNELS_H
 
 #include "base/memory.h"
+#include "base/sizes.h"
 #include "ops/reference.h"
 
 enum {
@@ -16,7 +17,7 @@ enum {
 
 /* The input of a matmul, cut into runs so that what a tile reads is contiguous. */
 typedef struct kl_staged_rows {
-    float *values;      /* [runs][count][KL_MATMUL_RUN] */
+    float *values;      /* [runs][count][KL_MATMUL_RUN], or less for quantized weights */
     float *inverse_rms; /* [count] */
     int32_t count;
 } kl_staged_rows;
@@ -24,10 +25,11 @@ typedef struct kl_staged_rows {
 /* A rectangle of a MATMUL's result. */
 typedef struct kl_matmul_block {
     const kl_op *op;
-    const void *packed; /* op->weight */
+    const void *packed; /* op->weight, or another matrix of its type and shape */
     const kl_staged_rows *input;
     float *out; /* output 0 of row 0 */
     size_t out_stride;
+    float *const *scattered_out; /* if not NULL, output 0 of each row, in place of those two */
     int32_t first_row, row_count;
     int32_t first_output, output_count; /* the first is the first of a panel */
 } kl_matmul_block;
@@ -54,16 +56,21 @@ typedef struct kl_weighted_sum {
     float weight, exponent;
 } kl_weighted_sum;
 
+/* A matmul stages each row of its input, and then computes blocks. */
+typedef struct kl_product_kernels {
+    void (*stage_row)(const kl_staged_rows *staged, int32_t row, const kl_op *op, const float *in);
+    void (*matmul)(const kl_matmul_block *block, kl_matmul_scratch *scratch);
+} kl_product_kernels;
+
 typedef struct kl_cpu_kernels {
-    /* A packed matrix is [panels][columns][panel_width] in its stored type. A panel is that many
-     * rows of weights, the last one filled up with zeros. */
+    /* A packed matrix is panels of kl_panel_bytes, each that many rows of weights in their stored
+     * type, the last one filled up. It must start on a cache line. */
     int32_t panel_width;
     int32_t tile_height; /* the rows that a kernel keeps in registers at once */
     void (*pack_panel)(void *packed, const kl_tensor *weight, int32_t panel);
     void (*unpack_row)(float *out, const void *packed, const kl_tensor *weight, int32_t row);
 
-    void (*stage_row)(const kl_staged_rows *staged, int32_t row, const kl_op *op, const float *in);
-    void (*matmul)(const kl_matmul_block *block, kl_matmul_scratch *scratch);
+    const kl_product_kernels *floats, *quantized; /* see kl_products_for */
     void (*swiglu)(float *out, const float *gate, const float *up, int32_t count);
 
     void (*head_norm)(float *head, const kl_op *op, int32_t head_size);
@@ -88,7 +95,24 @@ static inline size_t kl_panel_bytes(const kl_tensor *weight, int32_t panel_width
     return (size_t)panel_width * kl_tensor_row_bytes(weight);
 }
 
-/* Defined only in a build for x86-64. */
-extern const kl_cpu_kernels kl_avx2_kernels, kl_avx512_kernels;
+static inline size_t kl_packed_bytes(const kl_tensor *weight, int32_t panel_width) {
+    return (size_t)KL_CEIL_DIV(weight->rows, panel_width) * kl_panel_bytes(weight, panel_width);
+}
+
+static inline const kl_product_kernels *kl_products_for(const kl_cpu_kernels *kernels,
+                                                        const kl_op *op) {
+    return kl_dtype_is_quantized(op->weight->dtype) ? kernels->quantized : kernels->floats;
+}
+
+/* Whether inputs that were staged for one matrix serve another. */
+static inline bool kl_share_staging(const kl_tensor *a, const kl_tensor *b) {
+    return a->dtype == b->dtype ||
+           !(kl_dtype_is_quantized(a->dtype) || kl_dtype_is_quantized(b->dtype));
+}
+
+/* Each is defined only in a build for its architecture. */
+extern const kl_cpu_kernels kl_avx2_kernels, kl_avx512_kernels, kl_avx512_vnni_kernels,
+    kl_neon_kernels;
+extern const kl_product_kernels kl_vnni_products;
 
 #endif

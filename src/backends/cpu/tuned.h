@@ -55,6 +55,9 @@ static inline float *kl_tuned_row(const kl_tuned *self, int32_t buffer, int32_t 
 void kl_tuned_lay_out_weights(kl_tuned *self, kl_arena *arena);
 void kl_tuned_load_weights(kl_tuned *self);
 
+/* The packed copy of op->weight[matrix]. Only an EXPERT_MATMUL has more than matrix 0. */
+void *kl_tuned_packed(const kl_tuned *self, const kl_op *op, int32_t matrix);
+
 /* Runs the MATMUL `op` and those that fuse with it, none from `end` on, and gives the op after
  * them. The rows are read from `first_input` on and written from row 0. */
 const kl_op *kl_tuned_multiply(kl_tuned *self, const kl_op *op, const kl_op *end,

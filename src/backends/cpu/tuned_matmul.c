@@ -7,6 +7,7 @@ enum { EFFICIENT_SIDE = 64 };
 
 typedef struct product {
     const kl_tuned *tuned;
+    const kl_product_kernels *kernels;
     const kl_op *ops;
     int32_t op_count;
     const kl_op *swiglu; /* of the two ops' outputs, or NULL */
@@ -17,6 +18,7 @@ typedef struct product {
 static bool can_join(const kl_op *first, const kl_op *op) {
     if (op->kind != KL_OP_MATMUL || op->inputs[0] != first->inputs[0]) return false;
     if (op->gain != first->gain || (op->gain && op->epsilon != first->epsilon)) return false;
+    if (!kl_share_staging(first->weight, op->weight)) return false;
     for (const kl_op *earlier = first; earlier < op; earlier++) {
         if (earlier->output == op->output || earlier->output == op->inputs[0]) return false;
     }
@@ -65,8 +67,8 @@ static void stage(void *argument, int32_t row, int32_t thread) {
     (void)thread;
     const product *job = argument;
     const kl_tuned *self = job->tuned;
-    self->kernels->stage_row(&self->staged, row, job->ops,
-                             kl_tuned_row(self, job->ops->inputs[0], job->first_input + row));
+    job->kernels->stage_row(&self->staged, row, job->ops,
+                            kl_tuned_row(self, job->ops->inputs[0], job->first_input + row));
 }
 
 static kl_matmul_block block_of(const product *job, const kl_op *op, int32_t task) {
@@ -74,7 +76,7 @@ static kl_matmul_block block_of(const product *job, const kl_op *op, int32_t tas
     const int32_t first_row = task % job->row_blocks * job->block_rows;
     const int32_t first_output = task / job->row_blocks * job->block_outputs;
     return (kl_matmul_block){.op = op,
-                             .packed = self->packed[op - self->cpu->plan->ops],
+                             .packed = kl_tuned_packed(self, op, 0),
                              .input = &self->staged,
                              .out = self->buffers[op->output],
                              .out_stride = self->strides[op->output],
@@ -92,7 +94,7 @@ static void multiply(void *argument, int32_t task, int32_t thread) {
         task -= output_blocks(job, op) * job->row_blocks;
     }
     const kl_matmul_block block = block_of(job, op, task);
-    job->tuned->kernels->matmul(&block, &job->tuned->workspaces[thread].matmul);
+    job->kernels->matmul(&block, &job->tuned->workspaces[thread].matmul);
 }
 
 static void multiply_and_gate(void *argument, int32_t task, int32_t thread) {
@@ -100,8 +102,8 @@ static void multiply_and_gate(void *argument, int32_t task, int32_t thread) {
     const kl_tuned *self = job->tuned;
     const kl_matmul_block gate = block_of(job, &job->ops[0], task);
     const kl_matmul_block up = block_of(job, &job->ops[1], task);
-    self->kernels->matmul(&gate, &self->workspaces[thread].matmul);
-    self->kernels->matmul(&up, &self->workspaces[thread].matmul);
+    job->kernels->matmul(&gate, &self->workspaces[thread].matmul);
+    job->kernels->matmul(&up, &self->workspaces[thread].matmul);
     for (int32_t row = up.first_row; row < up.first_row + up.row_count; row++) {
         self->kernels->swiglu(kl_tuned_row(self, job->swiglu->output, row) + up.first_output,
                               kl_tuned_row(self, gate.op->output, row) + up.first_output,
@@ -114,8 +116,11 @@ const kl_op *kl_tuned_multiply(kl_tuned *self, const kl_op *op, const kl_op *end
                                int32_t first_input, int32_t row_count) {
     const kl_op *next = op + 1;
     while (next < end && can_join(op, next)) next++;
-    product job = {
-        .tuned = self, .ops = op, .op_count = (int32_t)(next - op), .first_input = first_input};
+    product job = {.tuned = self,
+                   .kernels = kl_products_for(self->kernels, op),
+                   .ops = op,
+                   .op_count = (int32_t)(next - op),
+                   .first_input = first_input};
     if (job.op_count == 2 && next < end && gates_pair(next, op)) job.swiglu = next++;
     self->staged.count = row_count;
     choose_blocks(&job);

@@ -82,7 +82,8 @@ static void hopper_runs_on_the_reference(void **state) {
 static void an_unknown_or_missing_instruction_set_is_named(void **state) {
     assert_refused(plan_of(state), (keel_options){.cpu_isa = "mmx"}, KEEL_INVALID_ARGUMENT,
                    "'mmx'");
-    for (const kl_cpu_isa *isa = best_isa() + 1; isa < kl_cpu_isas + KL_CPU_ISA_COUNT; isa++) {
+    for (const kl_cpu_isa *isa = kl_cpu_isas; isa < kl_cpu_isas + KL_CPU_ISA_COUNT; isa++) {
+        if (isa->is_available()) continue;
         assert_refused(plan_of(state), (keel_options){.cpu_isa = isa->name}, KEEL_UNSUPPORTED,
                        isa->name);
     }

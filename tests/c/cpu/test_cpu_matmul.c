@@ -12,12 +12,27 @@ typedef struct product {
     value_kind kind;
 } product;
 
-/* The data starts at an odd address, as a file's may. */
-static kl_tensor random_weight(uint64_t *seed, const product *shape) {
+/* Any bytes are a block, with units from subnormal to NaN. Only EXTREME keeps a few of those that
+ * are not finite. */
+static void fill_with_blocks(unsigned char *data, uint64_t *seed, const product *shape) {
+    const size_t size = kl_dtype_size(shape->dtype);
+    const size_t bytes =
+        kl_dtype_bytes(shape->dtype, (size_t)shape->outputs * (size_t)shape->columns);
+    for (size_t offset = 0; offset < bytes;) {
+        for (size_t i = 0; i < size; i++) data[offset + i] = (unsigned char)test_random(seed);
+        kl_block block;
+        kl_unpack_block(&block, shape->dtype, data + offset);
+        if (isfinite(kl_from_f16(block.scale_unit) + kl_from_f16(block.min_unit)) ||
+            (shape->kind == EXTREME && test_random(seed) % 4 == 0)) {
+            offset += size;
+        }
+    }
+}
+
+static void fill_with_floats(unsigned char *data, uint64_t *seed, const product *shape) {
     const size_t count = (size_t)shape->outputs * (size_t)shape->columns;
     const size_t size = kl_dtype_size(shape->dtype);
     float *values = random_floats(seed, (int32_t)count, shape->kind);
-    unsigned char *data = (unsigned char *)test_allocate(count * size + 1, 1) + 1;
     for (size_t i = 0; i < count; i++) {
         uint16_t half =
             shape->dtype == KL_BF16 ? kl_to_bf16(values[i]) : kl_to_f16_saturating(values[i]);
@@ -25,6 +40,14 @@ static kl_tensor random_weight(uint64_t *seed, const product *shape) {
         memcpy(data + i * size, shape->dtype == KL_F32 ? (void *)&values[i] : &half, size);
     }
     free(values);
+}
+
+/* The data starts at an odd address, as a file's may. */
+static kl_tensor random_weight(uint64_t *seed, const product *shape) {
+    const size_t bytes =
+        kl_dtype_bytes(shape->dtype, (size_t)shape->outputs * (size_t)shape->columns);
+    unsigned char *data = (unsigned char *)test_allocate(bytes + 1, 1) + 1;
+    (kl_dtype_is_quantized(shape->dtype) ? fill_with_blocks : fill_with_floats)(data, seed, shape);
     return (kl_tensor){
         .dtype = shape->dtype, .rows = shape->outputs, .columns = shape->columns, .data = data};
 }
@@ -35,7 +58,9 @@ static void free_weight(const kl_tensor *weight) {
 
 static void *pack(const kl_cpu_kernels *kernels, const kl_tensor *weight) {
     const int32_t panels = KL_CEIL_DIV(weight->rows, kernels->panel_width);
-    void *packed = test_allocate((size_t)panels, kl_panel_bytes(weight, kernels->panel_width));
+    void *packed = NULL;
+    assert_int_equal(
+        posix_memalign(&packed, KL_CACHE_LINE, kl_packed_bytes(weight, kernels->panel_width)), 0);
     for (int32_t panel = 0; panel < panels; panel++) kernels->pack_panel(packed, weight, panel);
     return packed;
 }
@@ -43,13 +68,14 @@ static void *pack(const kl_cpu_kernels *kernels, const kl_tensor *weight) {
 static void multiply_tuned(const kl_cpu_kernels *kernels, float *out, const kl_op *op,
                            const float *in, int32_t rows) {
     static kl_matmul_scratch scratch;
+    const kl_product_kernels *products = kl_products_for(kernels, op);
     const int32_t outputs = op->weight->rows, columns = op->weight->columns;
     const size_t staged_count = (size_t)rows * KL_ROUND_UP((size_t)columns, KL_MATMUL_RUN);
     const kl_staged_rows staged = {test_allocate(staged_count, sizeof(float)),
                                    test_allocate((size_t)rows, sizeof(float)), rows};
     memset(staged.values, 0xff, staged_count * sizeof(float));
     for (int32_t row = 0; row < rows; row++)
-        kernels->stage_row(&staged, row, op, in + row * columns);
+        products->stage_row(&staged, row, op, in + row * columns);
     void *packed = pack(kernels, op->weight);
     for (int32_t row = 0; row < rows; row += KL_BLOCK_ROWS) {
         for (int32_t output = 0; output < outputs; output += KL_BLOCK_OUTPUTS) {
@@ -63,7 +89,7 @@ static void multiply_tuned(const kl_cpu_kernels *kernels, float *out, const kl_o
                                      .output_count = KL_MIN(KL_BLOCK_OUTPUTS, outputs - output)};
             block.out = out;
             memset(&scratch, 0xff, sizeof scratch);
-            kernels->matmul(&block, &scratch);
+            products->matmul(&block, &scratch);
         }
     }
     free(packed);
@@ -73,7 +99,7 @@ static void multiply_tuned(const kl_cpu_kernels *kernels, float *out, const kl_o
 
 static void multiply_by_reference(float *out, const kl_op *op, const float *in, int32_t rows) {
     const int32_t outputs = op->weight->rows, columns = op->weight->columns;
-    float *staged = test_allocate((size_t)columns, sizeof *staged);
+    float *staged = test_allocate(2 * (size_t)columns, sizeof *staged);
     for (int32_t row = 0; row < rows; row++) {
         const float factor = kl_reference_matmul_input(staged, op, in + row * columns, KL_PORTABLE);
         kl_reference_matmul(out + row * outputs, op, staged, factor, 0, outputs, KL_PORTABLE);
@@ -160,20 +186,105 @@ static void every_option_on_unusual_values(void **state) {
     }
 }
 
+/* ---- Quantized types ---- */
+
+/* Each height of a tile, packed and unpacked, over a span and a bit. */
+static void quantized_types_at_every_height(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    static const int32_t ROWS[] = {1, 2, 3, 4, 7, 8, 9};
+    uint64_t seed = 6;
+    for (kl_dtype dtype = KL_Q4_0; dtype < KL_DTYPE_COUNT; dtype++) {
+        for (size_t i = 0; i < KL_COUNT(ROWS); i++) {
+            const int32_t outputs = kernels->panel_width + test_random_between(&seed, -1, 2);
+            const unsigned options = (unsigned)test_random_between(&seed, 0, ALL_OPTIONS);
+            check_product(kernels, &seed,
+                          (product){dtype, ROWS[i], outputs, KL_MAX_BLOCK + kl_dtype_block(dtype),
+                                    options, ORDINARY});
+        }
+    }
+}
+
+static void quantized_blocks_of_every_shape(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    uint64_t seed = 7;
+    for (int32_t columns = 32; columns <= 2 * KL_MAX_BLOCK; columns += 32) {
+        check_product(kernels, &seed,
+                      (product){KL_Q5_0, 1, kernels->panel_width + 1, columns, NORMED, ORDINARY});
+        check_product(kernels, &seed, (product){KL_Q8_0, 9, 2, columns, 0, ORDINARY});
+    }
+    check_product(
+        kernels, &seed,
+        (product){KL_Q4_K, 41, kernels->panel_width + 1, 2 * KL_MAX_BLOCK, ALL_OPTIONS, ORDINARY});
+    check_product(
+        kernels, &seed,
+        (product){KL_Q4_0, KL_BLOCK_ROWS + 1, KL_BLOCK_OUTPUTS + 1, 32, ALL_OPTIONS, ORDINARY});
+}
+
+static void quantized_types_on_unusual_values(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    uint64_t seed = 8;
+    for (kl_dtype dtype = KL_Q4_0; dtype < KL_DTYPE_COUNT; dtype++) {
+        for (unsigned options = 0; options <= ALL_OPTIONS; options++) {
+            check_product(kernels, &seed, (product){dtype, 2, 3, KL_MAX_BLOCK, options, TINY});
+            check_product(kernels, &seed, (product){dtype, 3, 7, KL_MAX_BLOCK, options, EXTREME});
+        }
+    }
+}
+
+/* Sets every byte that does not belong to a unit, and makes the units ordinary numbers. */
+static void fill_block(unsigned char *stored, kl_dtype dtype, unsigned char byte) {
+    const size_t size = kl_dtype_size(dtype);
+    kl_block before, after;
+    memset(stored, 0x3c, size);
+    kl_unpack_block(&before, dtype, stored);
+    for (size_t i = 0; i < size; i++) {
+        stored[i] = byte;
+        kl_unpack_block(&after, dtype, stored);
+        if (after.scale_unit != before.scale_unit || after.min_unit != before.min_unit)
+            stored[i] = 0x3c;
+    }
+}
+
+/* Rows of one byte repeated hold the lowest and the highest levels, Q8_0's -128 among them. Against
+ * inputs that are all 127 or all -127, they would overflow any sum that is too narrow. */
+static void the_largest_integer_sums_are_exact(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    static const unsigned char BYTES[] = {0x00, 0xff, 0x80, 0x7f};
+    enum { OUTPUTS = KL_COUNT(BYTES), ROWS = 9, COLUMNS = KL_MAX_BLOCK };
+    float in[ROWS * COLUMNS], actual[ROWS * OUTPUTS], expected[ROWS * OUTPUTS];
+    for (int32_t i = 0; i < ROWS * COLUMNS; i++) in[i] = i / COLUMNS % 2 ? -1 : 1;
+    for (kl_dtype dtype = KL_Q4_0; dtype < KL_DTYPE_COUNT; dtype++) {
+        unsigned char data[OUTPUTS * 2 * COLUMNS];
+        const size_t size = kl_dtype_size(dtype), row_bytes = kl_dtype_bytes(dtype, COLUMNS);
+        for (size_t at = 0; at < OUTPUTS * row_bytes; at += size) {
+            fill_block(data + at, dtype, BYTES[at / row_bytes]);
+        }
+        const kl_tensor weight = {
+            .dtype = dtype, .rows = OUTPUTS, .columns = COLUMNS, .data = data};
+        const kl_op op = {.kind = KL_OP_MATMUL, .weight = &weight};
+        multiply_tuned(kernels, actual, &op, in, ROWS);
+        multiply_by_reference(expected, &op, in, ROWS);
+        assert_same_floats(actual, expected, KL_COUNT(actual));
+    }
+}
+
+/* ---- Reading back ---- */
+
 static void packed_rows_read_back(void **state) {
     const kl_cpu_kernels *kernels = isa_of(state)->kernels;
-    enum { COLUMNS = 21 };
     uint64_t seed = 5;
-    for (kl_dtype dtype = 0; dtype <= KL_F32; dtype++) {
+    for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+        const int32_t columns = kl_dtype_is_quantized(dtype) ? 2 * kl_dtype_block(dtype) : 21;
         for (value_kind kind = 0; kind < VALUE_KIND_COUNT; kind++) {
-            const product shape = {dtype, 1, 2 * kernels->panel_width + 5, COLUMNS, 0, kind};
-            const kl_tensor weight = random_weight(&seed, &shape);
+            const product shape = {dtype, 1, kernels->panel_width + 6, columns, 0, kind};
+            kl_tensor weight = random_weight(&seed, &shape);
+            weight.paired_head_size = kind == TINY ? weight.rows : 0;
             void *packed = pack(kernels, &weight);
             for (int32_t row = 0; row < weight.rows; row++) {
-                float actual[COLUMNS], expected[COLUMNS];
+                float actual[2 * KL_MAX_BLOCK], expected[2 * KL_MAX_BLOCK];
                 kernels->unpack_row(actual, packed, &weight, row);
-                kl_reference_widen(expected, &weight, row, 0, COLUMNS);
-                assert_same_or_both_nan(actual, expected, COLUMNS);
+                kl_reference_widen(expected, &weight, row, 0, columns);
+                assert_same_or_both_nan(actual, expected, columns);
             }
             free(packed);
             free_weight(&weight);
@@ -187,6 +298,10 @@ int main(void) {
         cmocka_unit_test(every_number_of_outputs),
         cmocka_unit_test(columns_around_each_boundary),
         cmocka_unit_test(every_option_on_unusual_values),
+        cmocka_unit_test(quantized_types_at_every_height),
+        cmocka_unit_test(quantized_blocks_of_every_shape),
+        cmocka_unit_test(quantized_types_on_unusual_values),
+        cmocka_unit_test(the_largest_integer_sums_are_exact),
         cmocka_unit_test(packed_rows_read_back),
     };
     return run_on_each_isa(tests, KL_COUNT(tests));

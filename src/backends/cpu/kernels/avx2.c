@@ -1,4 +1,4 @@
 /* CMakeLists.txt gives this file its instruction set. */
 #include "backends/cpu/kernels/table.h"
 
-const kl_cpu_kernels kl_avx2_kernels = KERNEL_TABLE;
+const kl_cpu_kernels kl_avx2_kernels = KERNEL_TABLE(&QUANTIZED_PRODUCTS);

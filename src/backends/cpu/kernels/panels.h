@@ -1,4 +1,4 @@
-/* The packed form of weights. One column of a panel widens to two vectors, a lane for each row. */
+/* The packed form of float weights. A column of a panel widens to two vectors, a lane a row. */
 #ifndef KEEL_BACKENDS_CPU_KERNELS_PANELS_H
 #define KEEL_BACKENDS_CPU_KERNELS_PANELS_H
 
@@ -40,13 +40,13 @@ SPECIALIZED void pack_one_by_one(unsigned char *panel, const unsigned char *cons
     }
 }
 
-static void pack_panel(void *packed, const kl_tensor *weight, int32_t index) {
-    unsigned char *panel = (unsigned char *)packed + (size_t)index * kl_panel_bytes(weight, PANEL);
-    const int32_t row_count = KL_MIN(PANEL, weight->rows - index * PANEL);
+static inline void pack_float_panel(unsigned char *panel, const kl_tensor *weight,
+                                    int32_t first_row) {
+    const int32_t row_count = KL_MIN(PANEL, weight->rows - first_row);
     const size_t columns = (size_t)weight->columns, half = sizeof(uint16_t);
     const unsigned char *rows[PANEL] = {0};
     for (int32_t row = 0; row < row_count; row++) {
-        rows[slot_of_row(row, weight->dtype)] = kl_tensor_row(weight, index * PANEL + row);
+        rows[slot_of_row(row, weight->dtype)] = kl_tensor_row(weight, first_row + row);
     }
     if (weight->dtype == KL_F32) {
         pack_one_by_one(panel, rows, 0, columns, sizeof(float));
@@ -62,11 +62,10 @@ static void pack_panel(void *packed, const kl_tensor *weight, int32_t index) {
     pack_one_by_one(panel, rows, done, columns, half);
 }
 
-static void unpack_row(float *out, const void *packed, const kl_tensor *weight, int32_t row) {
+static inline void unpack_float_row(float *out, const unsigned char *panel, const kl_tensor *weight,
+                                    int32_t row) {
     const kl_dtype dtype = weight->dtype;
-    const unsigned char *from = packed;
-    from += (size_t)(row / PANEL) * kl_panel_bytes(weight, PANEL);
-    from += (size_t)slot_of_row(row % PANEL, dtype) * kl_dtype_size(dtype);
+    const unsigned char *from = panel + (size_t)slot_of_row(row, dtype) * kl_dtype_size(dtype);
     for (int32_t i = 0; i < weight->columns; i++, from += column_bytes(dtype)) {
         if (dtype == KL_F32) {
             memcpy(&out[i], from, sizeof *out);

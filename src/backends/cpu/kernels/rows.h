@@ -2,55 +2,7 @@
 #ifndef KEEL_BACKENDS_CPU_KERNELS_ROWS_H
 #define KEEL_BACKENDS_CPU_KERNELS_ROWS_H
 
-#include "backends/cpu/kernels/vector.h"
-
-/* Adds the upper half of the lanes to the lower half until one is left. */
-SPECIALIZED float fold_vectors(vec *lanes, int32_t count) {
-    for (int32_t half = count / 2; half; half /= 2) {
-        for (int32_t i = 0; i < half; i++) lanes[i] += lanes[i + half];
-    }
-    return v_sum(lanes[0]);
-}
-
-static float sum_of_squares(const float *values, int32_t count) {
-    enum { EIGHT_GROUPS = 8 * KL_SQUARES_GROUP };
-    float lanes[KL_SQUARES_LANES] = {0};
-    for (int32_t start = 0; start < count; start += EIGHT_GROUPS) {
-        float sums[8];
-        if (count - start >= EIGHT_GROUPS) {
-            sum_eight_groups(sums, values + start);
-        } else {
-            float last[EIGHT_GROUPS] = {0};
-            memcpy(last, values + start, (size_t)(count - start) * sizeof *values);
-            sum_eight_groups(sums, last);
-        }
-        float *dealt = lanes + start / KL_SQUARES_GROUP % KL_SQUARES_LANES;
-        for (int32_t i = 0; i < 8; i++) dealt[i] += sums[i];
-    }
-    vec vectors[KL_SQUARES_LANES / LANES];
-    memcpy(vectors, lanes, sizeof lanes);
-    return fold_vectors(vectors, KL_SQUARES_LANES / LANES);
-}
-
-static inline float *staged_run(const kl_staged_rows *staged, int32_t row, int32_t column) {
-    const size_t run = (size_t)(column / KL_MATMUL_RUN);
-    return staged->values + (run * (size_t)staged->count + (size_t)row) * KL_MATMUL_RUN;
-}
-
-static void stage_row(const kl_staged_rows *staged, int32_t row, const kl_op *op, const float *in) {
-    const int32_t count = op->weight->columns;
-    const float *gain = op->gain;
-    for (int32_t start = 0; start < count; start += KL_MATMUL_RUN) {
-        float *run = staged_run(staged, row, start);
-        for (int32_t i = start; i < KL_MIN(count, start + KL_MATMUL_RUN); i += LANES) {
-            const vec value = v_load_up_to(in + i, count - i);
-            v_store(run + i - start, gain ? value * v_load_up_to(gain + i, count - i) : value);
-        }
-    }
-    if (gain) {
-        staged->inverse_rms[row] = kl_inverse_rms(sum_of_squares(in, count), count, op->epsilon);
-    }
-}
+#include "backends/cpu/kernels/squares.h"
 
 static void swiglu(float *out, const float *gates, const float *ups, int32_t count) {
     for (int32_t i = 0; i < count; i += LANES) {

@@ -3,19 +3,25 @@
 #define KEEL_BACKENDS_CPU_KERNELS_TABLE_H
 
 #include "backends/cpu/kernels/attention.h"
-#include "backends/cpu/kernels/matmul.h"
+#include "backends/cpu/kernels/float_matmul.h"
+#include "backends/cpu/kernels/packing.h"
+#include "backends/cpu/kernels/quantized_matmul.h"
 #include "backends/cpu/kernels/sampler.h"
 
 _Static_assert(KL_WIDEST_PANEL % PANEL == 0, "a panel must fit the scratch space");
 _Static_assert(WIDEST_TILE *LANES <= KL_CACHE_OVERREAD,
                "a tile must fit the slack after the pages");
 
-#define KERNEL_TABLE                                                                               \
+static const kl_product_kernels FLOAT_PRODUCTS = {stage_floats, multiply_floats};
+static const kl_product_kernels QUANTIZED_PRODUCTS = {stage_levels, multiply_quantized};
+
+#define KERNEL_TABLE(quantized_products)                                                           \
     {                                                                                              \
         .panel_width = PANEL, .tile_height = TILE_HEIGHT, .pack_panel = pack_panel,                \
-        .unpack_row = unpack_row, .stage_row = stage_row, .matmul = matmul, .swiglu = swiglu,      \
-        .head_norm = head_norm, .find_turns = find_turns, .rotate = rotate, .to_cache = to_cache,  \
-        .attend_split = attend_split, .fold_split = fold_split, .sample = sample                   \
+        .unpack_row = unpack_row, .floats = &FLOAT_PRODUCTS, .quantized = (quantized_products),    \
+        .swiglu = swiglu, .head_norm = head_norm, .find_turns = find_turns, .rotate = rotate,      \
+        .to_cache = to_cache, .attend_split = attend_split, .fold_split = fold_split,              \
+        .sample = sample                                                                           \
     }
 
 #endif

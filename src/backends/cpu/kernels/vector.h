@@ -6,6 +6,7 @@
  *   v_splat, v_load, v_store    pointers need no alignment
  *   v_load_some, v_store_some   touch only the first `count` floats; the other lanes load as zero
  *   v_load_f16, v_store_f16     IEEE conversions, to nearest
+ *   v_store_bytes               whole numbers from -128 to 127, as LANES bytes
  *   v_fma                       a * b + c, rounded once
  *   v_max, v_min                a > b ? a : b and a < b ? a : b, so a NaN on either side gives b
  *   v_first                     `value` in the first `count` lanes, and `rest` in the others
@@ -13,7 +14,12 @@
  *   v_lanes_at_least            a bit for each lane that reaches `floor`
  *   v_sum, v_largest            over the lanes, the upper half onto the lower until one is left
  *   sum_eight_groups            kl_group_squares of eight whole groups
- *   transpose_halves            an 8 by 8 matrix of 16-bit values */
+ *   transpose_halves            an 8 by 8 matrix of 16-bit values
+ *   v_look_up                   each byte's entry in a table of 16
+ *   v_dot                       with HAS_DOT: adds to each lane the four products of its bytes. The
+ *                               inputs are signed, and the levels too with DOT_IS_SIGNED
+ *   v_byte_products             without: sums of two products, of unsigned and signed bytes
+ *   v_half_products             without: sums of two products of signed 16-bit values */
 #ifndef KEEL_BACKENDS_CPU_KERNELS_VECTOR_H
 #define KEEL_BACKENDS_CPU_KERNELS_VECTOR_H
 
@@ -30,13 +36,15 @@
 #define UNROLL
 #endif
 
-#if defined(__AVX512F__)
+#if defined(__aarch64__)
+#include "backends/cpu/kernels/vector_neon.h"
+#elif defined(__AVX512F__)
 #include "backends/cpu/kernels/vector_avx512.h"
 #else
 #include "backends/cpu/kernels/vector_avx2.h"
 #endif
 
-typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
+typedef uint16_t vec_halves __attribute__((vector_size(sizeof(vec))));
 typedef int32_t vec_whole __attribute__((vector_size(sizeof(vec))));
 
 /* A prefetch never faults, so `base + offset` may lie outside any object. */

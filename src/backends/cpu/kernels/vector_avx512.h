@@ -1,12 +1,13 @@
-/* vector.h for AVX-512 F and VL. */
+/* vector.h for AVX-512 F, VL and BW, with or without VNNI. */
 #ifndef KEEL_BACKENDS_CPU_KERNELS_VECTOR_AVX512_H
 #define KEEL_BACKENDS_CPU_KERNELS_VECTOR_AVX512_H
 
 #include "backends/cpu/kernels/vector_x86.h"
 
 typedef float vec __attribute__((vector_size(64)));
+typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
 
-enum { LANES = 16, REGISTERS = 32, TILE_HEIGHT = 12 };
+enum { LANES = 16, REGISTERS = 32, TILE_HEIGHT = 12, DOT_IS_SIGNED = false };
 #define EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
 
 SPECIALIZED __mmask16 first_lanes(int32_t count) {
@@ -46,6 +47,10 @@ SPECIALIZED void v_store_f16(void *to, vec value) {
         to, _mm512_maskz_cvtps_ph(first_lanes(LANES), value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+SPECIALIZED void v_store_bytes(int8_t *to, vec value) {
+    _mm_storeu_si128((__m128i_u *)to, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(value)));
+}
+
 SPECIALIZED vec v_fma(vec a, vec b, vec c) {
     return _mm512_fmadd_ps(a, b, c);
 }
@@ -77,5 +82,28 @@ SPECIALIZED float v_sum(vec value) {
 SPECIALIZED float v_largest(vec value) {
     return largest_of_eight(_mm256_max_ps(_mm512_castps512_ps256(value), upper_half(value)));
 }
+
+SPECIALIZED vec_bits v_look_up(const uint8_t *table, vec_bits codes) {
+    const __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i_u *)table));
+    return (vec_bits)_mm512_shuffle_epi8(entries, (__m512i)codes);
+}
+
+#if defined(__AVX512VNNI__)
+#define HAS_DOT 1
+
+SPECIALIZED vec_bits v_dot(vec_bits sum, vec_bits levels, vec_bits inputs) {
+    return (vec_bits)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)levels, (__m512i)inputs);
+}
+#else
+#define HAS_DOT 0
+
+SPECIALIZED vec_bits v_byte_products(vec_bits levels, vec_bits inputs) {
+    return (vec_bits)_mm512_maddubs_epi16((__m512i)levels, (__m512i)inputs);
+}
+
+SPECIALIZED vec_bits v_half_products(vec_bits a, vec_bits b) {
+    return (vec_bits)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+#endif
 
 #endif

@@ -1,12 +1,12 @@
-/* Matrix products. Each lane is one output's chain through a run, so no tiling changes a bit.
+/* Products with float weights. Each lane is one output's chain through a run, so no tiling changes
+ * a bit.
  *
  * A few rows wait on memory: they stream the weights, widening them in registers. Many rows wait on
  * arithmetic: they widen one run of one panel into the first-level cache and all go over that. */
-#ifndef KEEL_BACKENDS_CPU_KERNELS_MATMUL_H
-#define KEEL_BACKENDS_CPU_KERNELS_MATMUL_H
+#ifndef KEEL_BACKENDS_CPU_KERNELS_FLOAT_MATMUL_H
+#define KEEL_BACKENDS_CPU_KERNELS_FLOAT_MATMUL_H
 
-#include "backends/cpu/kernels/panels.h"
-#include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/totals.h"
 
 enum {
     MOST_STREAMS = 4,
@@ -14,6 +14,25 @@ enum {
     STREAM_AHEAD_BYTES = 4096, /* over all the streams */
     COLUMNS_PER_TURN = 4       /* of the loop over a widened run */
 };
+
+static inline float *staged_run(const kl_staged_rows *staged, int32_t row, int32_t column) {
+    const size_t run = (size_t)(column / KL_MATMUL_RUN);
+    return staged->values + (run * (size_t)staged->count + (size_t)row) * KL_MATMUL_RUN;
+}
+
+static void stage_floats(const kl_staged_rows *staged, int32_t row, const kl_op *op,
+                         const float *in) {
+    const int32_t count = op->weight->columns;
+    const float *gain = op->gain;
+    for (int32_t start = 0; start < count; start += KL_MATMUL_RUN) {
+        float *run = staged_run(staged, row, start);
+        for (int32_t i = start; i < KL_MIN(count, start + KL_MATMUL_RUN); i += LANES) {
+            const vec value = v_load_up_to(in + i, count - i);
+            v_store(run + i - start, gain ? value * v_load_up_to(gain + i, count - i) : value);
+        }
+    }
+    stage_norm(staged, row, op, in);
+}
 
 /* Some rows times one run of some panels. */
 typedef struct tile {
@@ -63,23 +82,6 @@ SPECIALIZED void add_to_totals(const tile *work, tile_sums sums, int32_t panels,
             v_store(totals, (is_first_run ? v_splat(0) : v_load(totals)) + sums[panel][row][0]);
             v_store(totals + LANES,
                     (is_first_run ? v_splat(0) : v_load(totals + LANES)) + sums[panel][row][1]);
-        }
-    }
-}
-
-/* Applies the norm's factor, the bias and the residual to one panel's totals of some rows. */
-static void finish_tile(const kl_matmul_block *block, const float *totals, int32_t first_output,
-                        int32_t first_row, int32_t height) {
-    const kl_op *op = block->op;
-    const int32_t end = KL_MIN(first_output + PANEL, block->first_output + block->output_count);
-    for (int32_t row = first_row; row < first_row + height; row++, totals += PANEL) {
-        float *out = block->out + (size_t)row * block->out_stride;
-        for (int32_t i = first_output; i < end; i += LANES) {
-            vec value = v_load(totals + i - first_output);
-            if (op->gain) value *= block->input->inverse_rms[row];
-            if (op->bias) value += v_load_up_to(op->bias + i, end - i);
-            if (op->adds_to_output) value = v_load_up_to(out + i, end - i) + value;
-            v_store_up_to(out + i, value, end - i);
         }
     }
 }
@@ -286,7 +288,7 @@ static void multiply_many_rows(const kl_matmul_block *block, kl_matmul_scratch *
     }
 }
 
-static void matmul(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
+static void multiply_floats(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
     if (block->row_count <= MOST_STREAMING_ROWS) {
         multiply_few_rows(block, scratch);
     } else {

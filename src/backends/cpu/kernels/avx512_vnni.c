@@ -1,0 +1,4 @@
+/* The only kernels that VNNI changes. CMakeLists.txt gives this file its instruction set. */
+#include "backends/cpu/kernels/quantized_matmul.h"
+
+const kl_product_kernels kl_vnni_products = {stage_levels, multiply_quantized};
