@@ -55,16 +55,14 @@ static keel_status find_architecture(const kl_fields *fields, const architecture
 
 static keel_status read_own_keys(kl_config *config, const kl_fields *all, const char *name,
                                  kl_weights *weights) {
-    char prefix[32];
-    const size_t length = (size_t)snprintf(prefix, sizeof prefix, "%s.", name);
     kl_fields own = *all;
-    own.prefix = prefix;
+    const size_t length = (size_t)snprintf(own.prefix, sizeof own.prefix, "%s.", name);
     own.object = json_object();
     int failed = !own.object;
     const char *key;
     json_t *value;
     json_object_foreach(all->object, key, value) {
-        if (strncmp(key, prefix, length) != 0) continue;
+        if (strncmp(key, own.prefix, length) != 0) continue;
         failed |= json_object_set_nocheck(own.object, key + length, value);
     }
     const keel_status status =
