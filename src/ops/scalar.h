@@ -255,9 +255,10 @@ KL_INLINE float kl_softplus(float x) {
     return fmaf(p, s, kl_at_least(x, 0.0F));
 }
 
-/* What is left of a state after one token. A `rate` above 0 counts as 0. */
+/* What is left of a state after one token. A `rate` above 0 counts as 0. The floor, about 2^-63,
+ * keeps a decayed state out of the subnormal numbers, which are slow on CPUs. */
 KL_INLINE float kl_decay(float step, float rate) {
-    return kl_exp_negative(kl_at_most(rate * kl_softplus(step), 0.0F));
+    return kl_exp_negative(kl_at_least(kl_at_most(rate * kl_softplus(step), 0.0F), -44.0F));
 }
 
 KL_INLINE float kl_inverse_length(float sum_of_squares) {

@@ -99,13 +99,6 @@ static keel_status choose_runner(cpu_backend *self, const char *isa_name, keel_e
         kl_add_notice(&self->base, "A CPU replays `%s` on the scalar reference, which is slow.",
                       kl_numerics_name(self->cpu.numerics));
     }
-    for (int32_t i = 0; isa->kernels && i < self->cpu.plan->op_count; i++) {
-        const kl_op *op = &self->cpu.plan->ops[i];
-        if (op->kind <= KL_OP_SWIGLU) continue;
-        KL_TRY(kl_cpu_isa_choose("scalar", &isa, error));
-        kl_add_notice(&self->base,
-                      "%s has no tuned kernel, so the scalar reference runs the model.", op->name);
-    }
     self->cpu.kernels = isa->kernels;
     self->cpu.isa = isa->name;
     self->runner = isa->kernels ? &kl_tuned_runner : &kl_reference_runner;

@@ -11,6 +11,7 @@ enum {
     KL_WIDEST_PANEL = 32,   /* every panel's width divides this */
     KL_BLOCK_ROWS = 288,    /* the most rows of a kl_matmul_block */
     KL_BLOCK_OUTPUTS = 128, /* and the most outputs */
+    KL_DELTA_ROWS = 16,     /* the most rows of a kl_delta_block */
     KL_CACHE_OVERREAD = 64, /* attention may load, and ignore, this many halves past a page */
     KL_SAMPLER_BYTES_PER_TOKEN = 2 * sizeof(uint64_t) + sizeof(float)
 };
@@ -62,6 +63,25 @@ typedef struct kl_product_kernels {
     void (*matmul)(const kl_matmul_block *block, kl_matmul_scratch *scratch);
 } kl_product_kernels;
 
+/* Consecutive rows of a DELTA_RULE, for some columns of one value head's state. Columns from `c` on
+ * start at c * key_size in a state, if `c` is the first of a panel. */
+typedef struct kl_delta_block {
+    const kl_op *op;
+    const kl_recurrent_shape *shape;
+    int32_t head, first_column, column_count, row_count;
+    const float *mixed, *steps, *strengths; /* the op's inputs, at the first row */
+    float *out;
+    size_t mixed_stride, head_stride, out_stride; /* the second is that of steps and strengths */
+    const float *state_from;
+    float *state_to; /* may be the same */
+} kl_delta_block;
+
+typedef struct kl_delta_scratch {
+    _Alignas(KL_CACHE_LINE) float queries[KL_DELTA_ROWS * KL_MAX_HEAD_SIZE];
+    float keys[KL_DELTA_ROWS * KL_MAX_HEAD_SIZE];
+    float decays[KL_DELTA_ROWS], strengths[KL_DELTA_ROWS];
+} kl_delta_scratch;
+
 typedef struct kl_cpu_kernels {
     /* A packed matrix is panels of kl_panel_bytes, each that many rows of weights in their stored
      * type, the last one filled up. It must start on a cache line. */
@@ -85,6 +105,19 @@ typedef struct kl_cpu_kernels {
                          const kl_head_cache *cache, int32_t start,
                          const kl_attention_shape *shape);
     void (*fold_split)(kl_weighted_sum *total, const kl_weighted_sum *part, int32_t head_size);
+
+    void (*split_gate)(float *queries, float *gates, const float *in,
+                       const kl_attention_shape *shape);
+    void (*apply_gate)(float *out, const float *in, const float *gates, int32_t count);
+
+    /* `count` channels of one row. `inputs` has a row for each tap, the oldest first. */
+    void (*convolve)(float *out, const float *const *inputs, const float *taps,
+                     const kl_recurrent_shape *shape, int32_t count);
+    void (*delta_rule)(const kl_delta_block *block, kl_delta_scratch *scratch);
+
+    void (*route)(float *routes, const float *logits, const kl_expert_shape *shape);
+    void (*combine)(float *out, const float *results, const float *routes, const float *shared,
+                    float shared_gate, int32_t width, const kl_expert_shape *shape);
 
     /* `scratch` has KL_SAMPLER_BYTES_PER_TOKEN for each token of the vocabulary. */
     void (*sample)(kl_sample *sample, const float *logits, void *scratch, int32_t vocabulary,

@@ -20,6 +20,7 @@ typedef struct kl_attention_scratch {
 typedef union kl_workspace {
     kl_matmul_scratch matmul;
     kl_attention_scratch attention;
+    kl_delta_scratch delta;
 } kl_workspace;
 
 /* Consecutive queries of one segment, the same for each KV head. Query i is head i % group of its
@@ -27,6 +28,16 @@ typedef union kl_workspace {
 typedef struct kl_query_block {
     int32_t first, count;
 } kl_query_block;
+
+/* One slot of one row, on its way to an expert. */
+typedef struct kl_visit {
+    int32_t row, slot, group;
+} kl_visit;
+
+/* Consecutive visits to one expert, few enough for one kl_matmul_block. */
+typedef struct kl_visit_group {
+    int32_t expert, first, count;
+} kl_visit_group;
 
 typedef struct kl_tuned {
     const kl_cpu *cpu;
@@ -42,6 +53,10 @@ typedef struct kl_tuned {
     kl_query_block *query_blocks;
     int32_t query_block_count;
     kl_weighted_sum *shared_parts; /* [KL_SHARED_PARTS], for threads that share a query's keys */
+
+    kl_visit *visits; /* [rows][used experts], by expert */
+    kl_visit_group *visit_groups;
+    int32_t visit_group_count;
 
     int32_t logit_rows, samplers;
     unsigned char *sampler_scratch; /* [samplers][sampler_bytes] */
@@ -62,6 +77,20 @@ void *kl_tuned_packed(const kl_tuned *self, const kl_op *op, int32_t matrix);
  * them. The rows are read from `first_input` on and written from row 0. */
 const kl_op *kl_tuned_multiply(kl_tuned *self, const kl_op *op, const kl_op *end,
                                int32_t first_input, int32_t row_count);
+
+/* Whether the matmuls from `first` to `op` can share one staged input, and whether `op` is the
+ * SWIGLU of the two matmuls at `pair`. */
+bool kl_tuned_can_join(const kl_op *first, const kl_op *op);
+bool kl_tuned_gates_pair(const kl_op *op, const kl_op *pair);
+
+void kl_tuned_lay_out_experts(kl_tuned *self, kl_arena *arena);
+
+/* As kl_tuned_multiply, for an EXPERT_MATMUL. */
+const kl_op *kl_tuned_multiply_experts(kl_tuned *self, const kl_op *op, const kl_op *end,
+                                       int32_t row_count);
+
+void kl_tuned_convolve(const kl_tuned *self, const kl_op *op, const kl_step *step);
+void kl_tuned_delta_rule(const kl_tuned *self, const kl_op *op, const kl_step *step);
 
 void kl_tuned_lay_out_attention(kl_tuned *self, kl_arena *arena);
 void kl_tuned_block_queries(kl_tuned *self, const kl_step *step);

@@ -15,8 +15,9 @@ typedef struct product {
     int32_t block_rows, block_outputs, row_blocks;
 } product;
 
-static bool can_join(const kl_op *first, const kl_op *op) {
-    if (op->kind != KL_OP_MATMUL || op->inputs[0] != first->inputs[0]) return false;
+bool kl_tuned_can_join(const kl_op *first, const kl_op *op) {
+    if (op->kind != first->kind || op->inputs[0] != first->inputs[0]) return false;
+    if (op->kind == KL_OP_EXPERT_MATMUL && op->inputs[1] != first->inputs[1]) return false;
     if (op->gain != first->gain || (op->gain && op->epsilon != first->epsilon)) return false;
     if (!kl_share_staging(first->weight, op->weight)) return false;
     for (const kl_op *earlier = first; earlier < op; earlier++) {
@@ -25,7 +26,7 @@ static bool can_join(const kl_op *first, const kl_op *op) {
     return true;
 }
 
-static bool gates_pair(const kl_op *op, const kl_op *pair) {
+bool kl_tuned_gates_pair(const kl_op *op, const kl_op *pair) {
     return op->kind == KL_OP_SWIGLU && op->inputs[0] == pair[0].output &&
            op->inputs[1] == pair[1].output;
 }
@@ -115,13 +116,13 @@ static void multiply_and_gate(void *argument, int32_t task, int32_t thread) {
 const kl_op *kl_tuned_multiply(kl_tuned *self, const kl_op *op, const kl_op *end,
                                int32_t first_input, int32_t row_count) {
     const kl_op *next = op + 1;
-    while (next < end && can_join(op, next)) next++;
+    while (next < end && kl_tuned_can_join(op, next)) next++;
     product job = {.tuned = self,
                    .kernels = kl_products_for(self->kernels, op),
                    .ops = op,
                    .op_count = (int32_t)(next - op),
                    .first_input = first_input};
-    if (job.op_count == 2 && next < end && gates_pair(next, op)) job.swiglu = next++;
+    if (job.op_count == 2 && next < end && kl_tuned_gates_pair(next, op)) job.swiglu = next++;
     self->staged.count = row_count;
     choose_blocks(&job);
     kl_pool_run(self->cpu->pool, stage, &job, row_count);

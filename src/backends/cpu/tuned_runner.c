@@ -1,4 +1,6 @@
 /* Walks a plan with the tuned kernels. Neighbouring ops that work along a row share one job. */
+#include <assert.h>
+
 #include "backends/cpu/tuned.h"
 #include "base/sizes.h"
 
@@ -27,33 +29,45 @@ static void embed(const kl_tuned *self, const kl_op *op, float *out, int32_t tok
 
 static void run_on_row(const row_job *job, const kl_op *op, int32_t row) {
     const kl_tuned *self = job->tuned;
+    const kl_cpu_kernels *kernels = self->kernels;
     const kl_plan *plan = self->cpu->plan;
-    const int32_t width = plan->buffer_widths[op->output], head_size = plan->attention.head_size;
+    const int32_t width = plan->buffer_widths[op->output];
     float *out = kl_tuned_row(self, op->output, row);
+    const float *in[KL_COUNT(op->inputs)];
+    for (size_t i = 0; i < KL_COUNT(in); i++) in[i] = kl_tuned_row(self, op->inputs[i], row);
     switch (op->kind) {
     case KL_OP_EMBED:
         embed(self, op, out, job->tokens[row]);
         /* Every layer turns by the same angles. */
-        self->kernels->find_turns(&self->turns[row], &plan->rotary, self->cpu->rows[row].position);
+        kernels->find_turns(&self->turns[row], &plan->rotary, self->cpu->rows[row].position);
         break;
     case KL_OP_HEAD_NORM:
-        for (int32_t i = 0; i < width; i += head_size) {
-            self->kernels->head_norm(out + i, op, head_size);
+        for (int32_t i = 0; i < width; i += op->head_size) {
+            kernels->head_norm(out + i, op, op->head_size);
         }
         break;
     case KL_OP_ROTATE:
-        for (int32_t i = 0; i < width; i += head_size) {
-            self->kernels->rotate(out + i, &self->turns[row], plan->rotary.width / 2);
+        for (int32_t i = 0; i < width; i += plan->attention.head_size) {
+            kernels->rotate(out + i, &self->turns[row], plan->rotary.width / 2);
         }
         break;
     case KL_OP_ATTEND: kl_tuned_cache_row(self, op, row); break;
-    case KL_OP_SWIGLU:
-        self->kernels->swiglu(out, kl_tuned_row(self, op->inputs[0], row),
-                              kl_tuned_row(self, op->inputs[1], row), width);
+    case KL_OP_SWIGLU: kernels->swiglu(out, in[0], in[1], width); break;
+    case KL_OP_SPLIT_GATE:
+        kernels->split_gate(out, kl_tuned_row(self, op->gate_output, row), in[0], &plan->attention);
         break;
-    case KL_OP_MATMUL:
-    default: break;
+    case KL_OP_GATE: kernels->apply_gate(out, in[0], in[1], width); break;
+    case KL_OP_ROUTE: kernels->route(out, in[0], &plan->experts); break;
+    case KL_OP_COMBINE:
+        kernels->combine(out, in[0], in[1], in[2], *in[3], width, &plan->experts);
+        break;
+    default: assert(!"not an op along a row");
     }
+}
+
+static bool works_along_rows(const kl_op *op) {
+    return op->kind != KL_OP_MATMUL && op->kind != KL_OP_EXPERT_MATMUL &&
+           op->kind != KL_OP_CONVOLVE && op->kind != KL_OP_DELTA_RULE;
 }
 
 static void run_row(void *argument, int32_t row, int32_t thread) {
@@ -62,12 +76,12 @@ static void run_row(void *argument, int32_t row, int32_t thread) {
     for (const kl_op *op = job->first; op < job->end; op++) run_on_row(job, op, row);
 }
 
-/* Runs the ops up to the next MATMUL or through the next ATTEND, and gives the op after them. They
+/* Runs the ops that work along rows, to the next ATTEND at most, and gives the op after them. They
  * work in place, so an observer sees all their outputs only if each has a job to itself. */
 static const kl_op *run_along_rows(const kl_tuned *self, const kl_op *op, const kl_op *end,
                                    const int32_t *tokens, kl_op_report rows) {
     const kl_op *last = op;
-    while (last->kind != KL_OP_ATTEND && last + 1 < end && last[1].kind != KL_OP_MATMUL) last++;
+    while (last->kind != KL_OP_ATTEND && last + 1 < end && works_along_rows(last + 1)) last++;
     rows.unfused = last > op && kl_observer_wants_every_output(self->cpu->observer);
     while (op <= last) {
         row_job job = {self, tokens, op, (rows.unfused ? op : last) + 1};
@@ -79,18 +93,27 @@ static const kl_op *run_along_rows(const kl_tuned *self, const kl_op *op, const 
     return op;
 }
 
-static const kl_op *run_matmuls(kl_tuned *self, const kl_op *op, const kl_op *end,
-                                kl_op_report rows) {
-    const kl_op *next = kl_tuned_multiply(self, op, end, 0, rows.row_count);
+/* Runs `op` and those that fuse with it, and gives the op after them. */
+static const kl_op *run_across_rows(kl_tuned *self, const kl_op *op, const kl_op *end,
+                                    const kl_step *step, kl_op_report rows) {
+    const kl_op *next = op + 1;
+    switch (op->kind) {
+    case KL_OP_CONVOLVE: kl_tuned_convolve(self, op, step); break;
+    case KL_OP_DELTA_RULE: kl_tuned_delta_rule(self, op, step); break;
+    case KL_OP_EXPERT_MATMUL:
+        next = kl_tuned_multiply_experts(self, op, end, rows.row_count);
+        break;
+    default: next = kl_tuned_multiply(self, op, end, 0, rows.row_count);
+    }
     kl_tuned_report(self, op, next, rows);
     return next;
 }
 
-static void run_ops(kl_tuned *self, const kl_op *op, const kl_op *end, const int32_t *tokens,
+static void run_ops(kl_tuned *self, const kl_op *op, const kl_op *end, const kl_step *step,
                     kl_op_report rows) {
     while (op < end) {
-        op = op->kind == KL_OP_MATMUL ? run_matmuls(self, op, end, rows)
-                                      : run_along_rows(self, op, end, tokens, rows);
+        op = works_along_rows(op) ? run_along_rows(self, op, end, step->tokens, rows)
+                                  : run_across_rows(self, op, end, step, rows);
     }
 }
 
@@ -102,10 +125,15 @@ typedef struct readout_job {
     int32_t count;
 } readout_job;
 
-/* The ops from this one on neither fill the cache nor care where a row stands. */
+static bool cares_where_rows_stand(const kl_op *op) {
+    return op->kind == KL_OP_EMBED || op->kind == KL_OP_ROTATE || op->kind == KL_OP_ATTEND ||
+           op->kind == KL_OP_CONVOLVE || op->kind == KL_OP_DELTA_RULE;
+}
+
+/* The ops from this one on leave nothing for later steps, so only rows with readouts need them. */
 static const kl_op *start_of_tail(const kl_plan *plan) {
     const kl_op *op = kl_plan_head(plan);
-    while (op[-1].kind == KL_OP_MATMUL || op[-1].kind == KL_OP_SWIGLU) op--;
+    while (!cares_where_rows_stand(op - 1)) op--;
     return op;
 }
 
@@ -119,6 +147,16 @@ static void drop_unread_rows(const kl_tuned *self, const kl_step *step) {
             memcpy(kl_tuned_row(self, buffer, i), kl_tuned_row(self, buffer, step->readouts[i].row),
                    (size_t)plan->buffer_widths[buffer] * sizeof(float));
         }
+    }
+}
+
+/* The rows that have readouts are at the front by now. */
+static void read_out_hidden(const kl_tuned *self, const kl_step *step) {
+    const kl_op *head = kl_plan_head(self->cpu->plan);
+    for (int32_t i = 0; i < step->readout_count; i++) {
+        if (!step->readouts[i].hidden) continue;
+        memcpy(step->readouts[i].hidden, kl_tuned_row(self, head->inputs[0], i),
+               (size_t)head->weight->columns * sizeof(float));
     }
 }
 
@@ -144,11 +182,12 @@ static void run(void *state, const kl_step *step) {
     const kl_plan *plan = self->cpu->plan;
     const kl_op *tail = start_of_tail(plan), *head = kl_plan_head(plan);
     kl_tuned_block_queries(self, step);
-    run_ops(self, plan->ops, tail, step->tokens, (kl_op_report){.row_count = step->row_count});
+    run_ops(self, plan->ops, tail, step, (kl_op_report){.row_count = step->row_count});
     if (!step->readout_count) return;
     drop_unread_rows(self, step);
-    run_ops(self, tail, head, step->tokens,
+    run_ops(self, tail, head, step,
             (kl_op_report){.readouts = step->readouts, .row_count = step->readout_count});
+    read_out_hidden(self, step);
     for (int32_t done = 0; done < step->readout_count; done += self->logit_rows) {
         readout_job job = {self, step->readouts + done,
                            KL_MIN(self->logit_rows, step->readout_count - done)};
@@ -166,20 +205,28 @@ static size_t stride_for(int32_t width) {
     return (KL_CEIL_DIV((size_t)width, FLOATS_PER_LINE) | 1) * FLOATS_PER_LINE;
 }
 
+/* The floats that the staged inputs of one row may take. */
+static size_t staged_per_row(const kl_plan *plan) {
+    size_t most = 0;
+    for (const kl_op *op = plan->ops; op <= kl_plan_head(plan); op++) {
+        const size_t slots = op->kind == KL_OP_EXPERT_MATMUL ? (size_t)plan->experts.used : 1;
+        const size_t columns = op->weight ? (size_t)op->weight->columns : 0;
+        most = KL_MAX(most, slots * KL_ROUND_UP(columns, KL_MATMUL_RUN));
+    }
+    return most;
+}
+
 static void lay_out_buffers(kl_tuned *self, kl_arena *arena) {
     const kl_plan *plan = self->cpu->plan;
-    const size_t rows = (size_t)self->cpu->max_rows;
-    size_t widest = 0;
+    const size_t rows = (size_t)self->cpu->max_rows, slots = (size_t)KL_MAX(1, plan->experts.used);
     for (int32_t buffer = 0; buffer < plan->buffer_count; buffer++) {
         const bool is_logits = buffer == kl_plan_head(plan)->output;
         self->strides[buffer] = stride_for(plan->buffer_widths[buffer]);
         self->buffers[buffer] = kl_arena_take(arena, is_logits ? (size_t)self->logit_rows : rows,
                                               self->strides[buffer] * sizeof(float));
-        if (!is_logits) widest = KL_MAX(widest, (size_t)plan->buffer_widths[buffer]);
     }
-    self->staged.values =
-        kl_arena_take(arena, rows * KL_ROUND_UP(widest, KL_MATMUL_RUN), sizeof(float));
-    self->staged.inverse_rms = kl_arena_take(arena, rows, sizeof(float));
+    self->staged.values = kl_arena_take(arena, rows * staged_per_row(plan), sizeof(float));
+    self->staged.inverse_rms = kl_arena_take(arena, rows * slots, sizeof(float));
     self->turns = kl_arena_take(arena, rows, sizeof *self->turns);
 }
 
@@ -197,6 +244,7 @@ static void *lay_out(const kl_cpu *cpu, kl_arena *arena) {
     layout.workspaces = kl_arena_take(arena, (size_t)cpu->threads, sizeof *layout.workspaces);
     lay_out_buffers(&layout, arena);
     kl_tuned_lay_out_attention(&layout, arena);
+    kl_tuned_lay_out_experts(&layout, arena);
     layout.sampler_scratch = kl_arena_take(arena, (size_t)layout.samplers, layout.sampler_bytes);
     if (self) *self = layout;
     return self;

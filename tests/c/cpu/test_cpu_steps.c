@@ -44,6 +44,7 @@ static kl_backend *open_backend(const workload *work, const schedule *plan) {
                                   .threads = plan->threads,
                                   .block_size = plan->block_size,
                                   .max_num_batched_tokens = SEQUENCES * plan->chunk,
+                                  .num_state_slots = 2 * SEQUENCES,
                                   .num_blocks =
                                       SEQUENCES * KL_CEIL_DIV(MOST_TOKENS, plan->block_size)};
     kl_backend *backend;
@@ -53,6 +54,9 @@ static kl_backend *open_backend(const workload *work, const schedule *plan) {
     assert_string_equal(backend->info.device_name, plan->isa);
     for (int32_t page = 0; page < options.num_blocks; page++) {
         assert_ok(backend->methods->fill_page(backend, page, 0xff, &error));
+    }
+    for (int32_t slot = 0; slot < backend->info.num_state_slots; slot++) {
+        assert_ok(backend->methods->fill_state(backend, slot, 0xff, &error));
     }
     return backend;
 }
@@ -67,8 +71,14 @@ static bool run_step(kl_backend *backend, const workload *work, const schedule *
     for (int32_t sequence = 0; sequence < SEQUENCES; sequence++) {
         const int32_t count = KL_MIN(plan->chunk, work->lengths[sequence] - start);
         if (count <= 0) continue;
-        segments[step.segment_count++] =
-            (kl_segment){step.row_count, count, start, pages[sequence], 0, 0};
+        /* A state stays in its slot for one step and moves in the next. */
+        const int32_t turn = start / plan->chunk, slots = 2 * sequence;
+        segments[step.segment_count++] = (kl_segment){step.row_count,
+                                                      count,
+                                                      start,
+                                                      pages[sequence],
+                                                      slots + turn / 2 % 2,
+                                                      slots + (turn + 1) / 2 % 2};
         for (int32_t position = start; position < start + count; position++, step.row_count++) {
             const int32_t index = position / plan->block_size;
             pages[sequence][index] = backend->info.num_blocks - 1 - index * SEQUENCES - sequence;
@@ -161,6 +171,44 @@ static void any_schedule(void **state) {
     close_workload(&work);
 }
 
+static tiny_model narrow_hybrid(const char *family) {
+    tiny_model model = narrow_model();
+    model.family = family;
+    model.layers = 3, model.rotary_width = 4, model.value_heads = 4;
+    model.key_size = 5, model.value_size = 7, model.expert_size = model.shared_expert_size = 9;
+    return model;
+}
+
+static void hybrids_and_experts_of_every_form(void **state) {
+    const char *isa = isa_of(state)->name;
+    tiny_model models[] = {narrow_hybrid("qwen3_5"),   narrow_hybrid("qwen3_5"),
+                           narrow_hybrid("qwen3_5"),   narrow_hybrid("qwen3_5_moe"),
+                           narrow_hybrid("qwen3_moe"), narrow_hybrid("qwen3_moe")};
+    models[0].key_size = 16, models[0].value_size = 125, models[0].taps = KL_MAX_TAPS;
+    models[1].attention_interval = 9, models[1].taps = 1, models[1].value_size = 33;
+    models[2].attention_interval = 1, models[2].rotary_width = 0;
+    models[3].dtype = TINY_MIXED_TYPES, models[3].expert_size = KL_BLOCK_OUTPUTS + 7;
+    models[4].experts = 45, models[4].unnormalized_routes = models[4].fused_experts = true;
+    models[5].used_experts = 1, models[5].expert_interval = 2;
+    for (size_t i = 0; i < KL_COUNT(models); i++) {
+        workload work = open_workload(models[i], KL_DELTA_ROWS + 3);
+        check_schedule(&work, (schedule){isa, 1, 16, MOST_TOKENS, 1});
+        check_schedule(&work, (schedule){isa, 9, 4, 10, 3});
+        check_schedule(&work, (schedule){isa, 2, 4, 1, 1});
+        check_schedule(&work, (schedule){"scalar", 2, 4, 2, 2});
+        close_workload(&work);
+    }
+}
+
+static void an_expert_with_more_rows_than_a_block(void **state) {
+    const char *isa = isa_of(state)->name;
+    tiny_model model = narrow_hybrid("qwen3_5_moe");
+    model.layers = 1, model.experts = model.used_experts = 2;
+    workload work = open_workload(model, KL_BLOCK_ROWS + 1);
+    check_schedule(&work, (schedule){isa, 2, 16, MOST_TOKENS, 1});
+    close_workload(&work);
+}
+
 static void more_readouts_than_the_head_takes_at_once(void **state) {
 #if defined(__SANITIZE_THREAD__)
     skip(); /* millions of logits by the reference take too long */
@@ -194,6 +242,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_family_and_type),
         cmocka_unit_test(any_schedule),
+        cmocka_unit_test(hybrids_and_experts_of_every_form),
+        cmocka_unit_test(an_expert_with_more_rows_than_a_block),
         cmocka_unit_test(more_readouts_than_the_head_takes_at_once),
         cmocka_unit_test(the_callers_floating_point_modes_change_nothing_and_survive),
     };

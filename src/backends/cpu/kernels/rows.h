@@ -4,11 +4,32 @@
 
 #include "backends/cpu/kernels/squares.h"
 
+SPECIALIZED vec v_sigmoid(vec x) {
+    return 1.0F / (1.0F + v_exp2(v_at_most(v_at_least(x * -KL_LOG2_E, -125.0F), 125.0F)));
+}
+
 static void swiglu(float *out, const float *gates, const float *ups, int32_t count) {
     for (int32_t i = 0; i < count; i += LANES) {
         const vec gate = v_load_up_to(gates + i, count - i), up = v_load_up_to(ups + i, count - i);
-        const vec x = v_at_most(v_at_least(gate * -KL_LOG2_E, -125.0F), 125.0F);
-        v_store_up_to(out + i, gate * (1.0F / (1.0F + v_exp2(x))) * up, count - i);
+        v_store_up_to(out + i, gate * v_sigmoid(gate) * up, count - i);
+    }
+}
+
+static void split_gate(float *queries, float *gates, const float *in,
+                       const kl_attention_shape *shape) {
+    const int32_t size = shape->head_size;
+    for (int32_t head = 0; head < shape->heads; head++, in += 2 * size) {
+        for (int32_t i = 0, at = head * size; i < size; i += LANES) {
+            v_store_up_to(queries + at + i, v_load_up_to(in + i, size - i), size - i);
+            v_store_up_to(gates + at + i, v_load_up_to(in + size + i, size - i), size - i);
+        }
+    }
+}
+
+static void apply_gate(float *out, const float *in, const float *gates, int32_t count) {
+    for (int32_t i = 0; i < count; i += LANES) {
+        const vec opening = v_sigmoid(v_load_up_to(gates + i, count - i));
+        v_store_up_to(out + i, v_load_up_to(in + i, count - i) * opening, count - i);
     }
 }
 

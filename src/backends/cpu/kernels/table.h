@@ -3,9 +3,11 @@
 #define KEEL_BACKENDS_CPU_KERNELS_TABLE_H
 
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/experts.h"
 #include "backends/cpu/kernels/float_matmul.h"
 #include "backends/cpu/kernels/packing.h"
 #include "backends/cpu/kernels/quantized_matmul.h"
+#include "backends/cpu/kernels/recurrent.h"
 #include "backends/cpu/kernels/sampler.h"
 
 _Static_assert(KL_WIDEST_PANEL % PANEL == 0, "a panel must fit the scratch space");
@@ -21,7 +23,8 @@ static const kl_product_kernels QUANTIZED_PRODUCTS = {stage_levels, multiply_qua
         .unpack_row = unpack_row, .floats = &FLOAT_PRODUCTS, .quantized = (quantized_products),    \
         .swiglu = swiglu, .head_norm = head_norm, .find_turns = find_turns, .rotate = rotate,      \
         .to_cache = to_cache, .attend_split = attend_split, .fold_split = fold_split,              \
-        .sample = sample                                                                           \
+        .split_gate = split_gate, .apply_gate = apply_gate, .convolve = convolve,                  \
+        .delta_rule = delta_rule, .route = route, .combine = combine, .sample = sample             \
     }
 
 #endif
