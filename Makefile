@@ -2,6 +2,7 @@
 
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 CMAKE_FLAGS ?=
+ADAPTER = build/llama-adapter.so
 
 VENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/keel/venv
 PYTEST = "$(VENV)/bin/python" -m pytest
@@ -15,7 +16,7 @@ cmake_build = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) && cmak
 ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_AMD_TARGETS=gfx1151 -DKEEL_SANITIZE=address,undefined
 TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
 
-.PHONY: all demo test test-all mutants lint format clean test-build venv
+.PHONY: all demo llama-adapter test test-all mutants lint format clean test-build venv
 .NOTPARALLEL:
 
 all:
@@ -24,6 +25,9 @@ all:
 
 demo: all
 	@scripts/demo.sh build/keel "$(MODEL)"
+
+llama-adapter:
+	@scripts/build-llama-adapter.sh "$(LLAMA)" "$(ADAPTER)"
 
 test: test-build venv
 	$(CTEST) build

@@ -1,12 +1,10 @@
-#include <string.h>
-
 #include "cli/bench_measure.h"
 #include "cli/commands.h"
 #include "cli/evidence.h"
 #include "cli/report.h"
 #include "terminal/progress.h"
 
-enum { MOST_REPEATS = 100, FIGURE_WIDTH = 15 };
+enum { FIGURE_WIDTH = 15 };
 
 static const char *const figure_names[FIGURE_COUNT] = {
     [PREFILL_RATE] = "prefill_tokens_per_second",
@@ -14,11 +12,6 @@ static const char *const figure_names[FIGURE_COUNT] = {
     [DECODE_BANDWIDTH] = "decode_gb_per_second",
     [FIRST_TOKEN_LATENCY] = "time_to_first_token_ms",
 };
-
-static const char *flag_repeats(const char *text, void *value) {
-    bool valid = !flag_positive(text, value) && *(int32_t *)value <= MOST_REPEATS;
-    return valid ? NULL : "a whole number from 1 to 100";
-}
 
 static const flag repeat_flags[] = {
     {"repeats", "N", flag_repeats, 0, "runs to take the median of (default: 3)"},
@@ -141,17 +134,8 @@ static int run_bench(const session *opened, const char *name, const bench_plan *
     return status;
 }
 
-static bool names_a_server(int argc, char **argv) {
-    for (int i = 0; i < argc && strcmp(argv[i], "--") != 0; i++) {
-        if (strcmp(argv[i], "--url") == 0 || strncmp(argv[i], "--url=", strlen("--url=")) == 0) {
-            return true;
-        }
-    }
-    return false;
-}
-
 int command_bench(int argc, char **argv) {
-    if (names_a_server(argc, argv)) return command_bench_url(argc, argv);
+    if (has_flag(argc, argv, "url")) return command_bench_url(argc, argv);
     keel_options options = {.size = sizeof options};
     bench_plan plan = bench_default_plan();
     int32_t repeats = 3;

@@ -3,6 +3,7 @@
 
 #include <curl/curl.h>
 #include <errno.h>
+#include <jansson.h>
 #include <limits.h>
 #include <math.h>
 #include <stdarg.h>
@@ -19,6 +20,7 @@ enum { EVENTS_AT_ONCE = 256, HTTP_OK = 200, MOST_RECEIVED_MIB = 16 };
 
 struct bench_client {
     buffer url;
+    const char *api_key;
     struct curl_slist *headers;
     CURLM *transfers;
     int sockets;     /* an epoll instance */
@@ -140,6 +142,7 @@ int bench_client_open(const char *url, const char *api_key, int32_t timeout_seco
         return EXIT_FAILED;
     }
     **client = (bench_client){.sockets = epoll_create1(EPOLL_CLOEXEC),
+                              .api_key = api_key,
                               .curl_due = INFINITY,
                               .timeout_seconds = timeout_seconds};
     if (!set_url(*client, url)) {
@@ -216,9 +219,18 @@ bool bench_client_start(bench_client *client, const char *route, exchange *reque
     return started;
 }
 
+/* A server may quote a key that it refuses, and failures go into files that people share. */
+static void hide_key(const bench_client *client, buffer *body) {
+    if (!client->api_key[0] || !body->length) return;
+    for (char *at = body->data; (at = strstr(at, client->api_key)); at += strlen(client->api_key)) {
+        memset(at, '*', strlen(client->api_key));
+    }
+}
+
 /* Servers shape their errors in many ways, so this quotes the start of the body as it is. */
 static void note_failure(const bench_client *client, exchange *request, CURLcode code) {
-    long status = status_of(request);
+    long status = request->status = status_of(request);
+    if (status != HTTP_OK) hide_key(client, &request->received);
     char *location = NULL;
     curl_easy_getinfo(request->handle, CURLINFO_REDIRECT_URL, &location);
     const char *body = request->received.length ? request->received.data : "";
@@ -263,4 +275,21 @@ exchange *bench_client_poll(bench_client *client, double seconds) {
         curl_multi_socket_action(client->transfers, CURL_SOCKET_TIMEOUT, 0, &running);
     }
     return NULL;
+}
+
+bool bench_client_find_model(bench_client *client, buffer *name, exchange *listing) {
+    *listing = (exchange){0};
+    if (bench_client_start(client, "/models", listing)) {
+        while (!bench_client_poll(client, 1)) continue;
+    } else {
+        exchange_fail(listing, "out of memory");
+    }
+    json_t *answer = json_loadb(listing->received.data, listing->received.length, 0, NULL);
+    const json_t *first = json_array_get(json_object_get(answer, "data"), 0);
+    const char *id = json_string_value(json_object_get(first, "id"));
+    if (id) buffer_text(name, id);
+    if (!name->length) exchange_fail(listing, "it lists no model; name one as MODEL");
+    json_decref(answer);
+    exchange_free(listing);
+    return !listing->failure[0];
 }

@@ -18,6 +18,7 @@ struct exchange {
     /* Optional. Runs when more of a successful response has come. */
     void (*on_data)(exchange *self);
 
+    long status;                /* of the response, once it has ended; or 0 */
     char failure[FAILURE_SIZE]; /* empty unless it failed */
     void *handle;               /* the client's */
 };
@@ -37,6 +38,10 @@ bool bench_client_start(bench_client *client, const char *route, exchange *reque
 /* Returns an exchange that has ended. Failing that, waits for the network for at most `seconds`,
  * handles what it brings, and returns NULL. */
 exchange *bench_client_poll(bench_client *client, double seconds);
+
+/* Writes the name of the first model that the server lists. If it returns false, `listing` has the
+ * failure. That needs no freeing. */
+bool bench_client_find_model(bench_client *client, buffer *name, exchange *listing);
 
 /* Keeps the first failure. From on_data, it also ends the exchange. */
 void exchange_fail(exchange *request, const char *format, ...)

@@ -6,19 +6,6 @@
 
 enum { DEFAULT_INPUT = 512, DEFAULT_OUTPUT = 128, WARM_UP_INPUT = 64, WARM_UP_OUTPUT = 4 };
 
-static const char *flag_list(const char *text, void *value) {
-    number_list *list = value;
-    for (list->count = 0; list->count < LONGEST_LIST;) {
-        char *end;
-        long long number = strtoll(text, &end, 10);
-        if (number < 1 || number > INT32_MAX || (*end && *end != ',')) break;
-        list->values[list->count++] = (int32_t)number;
-        if (!*end) return NULL;
-        text = end + 1;
-    }
-    return "a positive whole number, or up to 16 with commas between, such as 1,4,32";
-}
-
 #define AT(member) offsetof(bench_plan, member)
 
 const flag bench_plan_flags[] = {

@@ -5,13 +5,6 @@
 #include "cli/flags.h"
 #include "verify/receipt.h"
 
-enum { LONGEST_LIST = 16 };
-
-typedef struct number_list {
-    int32_t values[LONGEST_LIST];
-    size_t count;
-} number_list;
-
 typedef struct bench_shape {
     int32_t input_length, output_length, concurrency;
 } bench_shape;

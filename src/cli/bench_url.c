@@ -1,5 +1,4 @@
 /* keel bench --url: its flags and its report. */
-#include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -125,25 +124,6 @@ static void report_trouble(const bench_load *load, const load_result *result) {
 
 /* ---- Measuring ---- */
 
-/* Writes the name of the first model that the server lists. */
-static bool find_model(bench_client *client, buffer *name) {
-    exchange listing = {0};
-    if (bench_client_start(client, "/models", &listing)) {
-        while (!bench_client_poll(client, 1)) continue;
-    } else {
-        exchange_fail(&listing, "out of memory");
-    }
-    json_t *answer = json_loadb(listing.received.data, listing.received.length, 0, NULL);
-    const json_t *first = json_array_get(json_object_get(answer, "data"), 0);
-    const char *id = json_string_value(json_object_get(first, "id"));
-    if (id) buffer_text(name, id);
-    if (!name->length) exchange_fail(&listing, "it lists no model; name one after 'keel bench'");
-    if (listing.failure[0]) report("%s/models: %s", bench_client_url(client), listing.failure);
-    json_decref(answer);
-    exchange_free(&listing);
-    return !listing.failure[0];
-}
-
 static bool warm_up(bench_client *client, const char *model, bench_shape shape, uint64_t *random) {
     const bench_load load = {.model = model, .shape = bench_warm_up(shape), .requests = 1};
     load_result result;
@@ -235,7 +215,11 @@ int command_bench_url(int argc, char **argv) {
                                    settings.timeout, &client);
     if (status == EXIT_OK) status = evidence_begin(&run, "bench --url", argc, argv);
     if (status == EXIT_OK && !settings.model) {
-        if (!find_model(client, &listed)) status = EXIT_FAILED;
+        exchange listing;
+        if (!bench_client_find_model(client, &listed, &listing)) {
+            report("%s/models: %s", bench_client_url(client), listing.failure);
+            status = EXIT_FAILED;
+        }
         settings.model = listed.data;
     }
     if (status == EXIT_OK) status = run_bench(client, &settings, &plan, run.receipt, &verdict);

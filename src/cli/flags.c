@@ -75,6 +75,24 @@ const char *flag_fraction(const char *text, void *value) {
     return valid ? NULL : "a number above 0 and at most 1, such as 0.9";
 }
 
+const char *flag_repeats(const char *text, void *value) {
+    bool valid = !flag_positive(text, value) && *(int32_t *)value <= MOST_REPEATS;
+    return valid ? NULL : "a whole number from 1 to 100";
+}
+
+const char *flag_list(const char *text, void *value) {
+    number_list *list = value;
+    for (list->count = 0; list->count < LONGEST_LIST;) {
+        char *end;
+        long long number = strtoll(text, &end, 10);
+        if (number < 1 || number > INT32_MAX || (*end && *end != ',')) break;
+        list->values[list->count++] = (int32_t)number;
+        if (!*end) return NULL;
+        text = end + 1;
+    }
+    return "a positive whole number, or up to 16 with commas between, such as 1,4,32";
+}
+
 /* ---- Help ---- */
 
 static const char *dashes_of(const flag *entry) {
@@ -113,13 +131,28 @@ exit_with_mistake(const command_syntax *syntax, const char *format, ...) {
 
 /* ---- Parsing ---- */
 
-/* Finds the flag that `argument` names. As in vLLM, an underscore may stand for a hyphen. */
+/* As in vLLM, an underscore may stand for a hyphen. */
+static void read_name(const char *text, char name[LONGEST_NAME]) {
+    snprintf(name, LONGEST_NAME, "%.*s", (int)strcspn(text, "="), text);
+    for (char *c = name; (c = strchr(c, '_'));) *c = '-';
+}
+
+bool has_flag(int argc, char **argv, const char *name) {
+    for (int i = 0; i < argc && strcmp(argv[i], "--") != 0; i++) {
+        if (strncmp(argv[i], "--", 2) != 0) continue;
+        char typed[LONGEST_NAME];
+        read_name(argv[i] + 2, typed);
+        if (strcmp(typed, name) == 0) return true;
+    }
+    return false;
+}
+
+/* Finds the flag that `argument` names. */
 static const flag *find_flag(const command_syntax *syntax, const char *argument, void **value) {
     size_t dashes = argument[1] == '-' ? 2 : 1;
     int length = (int)strcspn(argument, "=");
     char name[LONGEST_NAME];
-    snprintf(name, sizeof name, "%.*s", length - (int)dashes, argument + dashes);
-    for (char *c = name; (c = strchr(c, '_'));) *c = '-';
+    read_name(argument + dashes, name);
 
     suggestion search = {.typed = name};
     suggestion_consider(&search, "help");

@@ -18,6 +18,15 @@ flag_reader flag_positive; /* int32_t, from 1 */
 flag_reader flag_tokens;   /* int32_t, from 1; as in vLLM, 8k is 8,000 and 8K is 8,192 */
 flag_reader flag_number;   /* float, from 0 */
 flag_reader flag_fraction; /* float, above 0 and at most 1 */
+flag_reader flag_repeats;  /* int32_t, from 1 to MOST_REPEATS */
+flag_reader flag_list;     /* number_list, each from 1 */
+
+enum { LONGEST_LIST = 16, MOST_REPEATS = 100 };
+
+typedef struct number_list {
+    int32_t values[LONGEST_LIST];
+    size_t count;
+} number_list;
 
 typedef struct flag {
     const char *name;       /* without its dashes, of which a letter has one; NULL ends a table */
@@ -45,5 +54,8 @@ typedef struct command_syntax {
 /* Reads flags into their groups and the other arguments into `operands`, which has room for all
  * that the syntax names; one that is left out becomes NULL. Exits after --help or bad usage. */
 void parse_arguments(const command_syntax *syntax, int argc, char **argv, const char **operands);
+
+/* Whether --NAME is among the arguments, for a command whose syntax depends on it. */
+bool has_flag(int argc, char **argv, const char *name);
 
 #endif

@@ -19,6 +19,7 @@ static const command commands[] = {
     {"batch", command_batch, "answer a file of OpenAI requests"},
     {"tokenize", command_tokenize, "turn text into token ids"},
     {"bench", command_bench, "measure prefill and decode speed"},
+    {"probe", command_probe, "see whether batching changes results, in any engine"},
     {"inspect", command_inspect, "describe a model"},
     {"pull", command_pull, "download a model"},
     {0},

@@ -11,3 +11,7 @@ target_link_libraries(keel_verify PUBLIC keel_hub keel_openai PRIVATE PkgConfig:
 # Receipts
 target_sources(keel_verify PRIVATE receipt.c receipt_machine.c receipt_pair.c receipt_verify.c
   ${CMAKE_CURRENT_BINARY_DIR}/source.c)
+
+# The probe. The Makefile builds llama_adapter.c, against the user's llama.cpp.
+target_sources(keel_verify PRIVATE probe_compare.c probe_describe.c probe_distance.c probe_keel.c
+  probe_llama.c probe_plan.c probe_prompts.c probe_record.c probe_rows.c probe_verdict.c)

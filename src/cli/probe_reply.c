@@ -1,0 +1,70 @@
+#include "cli/probe_reply.h"
+
+/* Parts of different characters can share a text, and the first is the likeliest. A NaN comes as
+ * null. */
+static void add_to_top(probe_record *record, json_t *top, const char *token,
+                       const json_t *logprob) {
+    if (json_object_get(top, token)) return;
+    const bool is_number = json_is_number(logprob);
+    probe_record_set(record, top, token,
+                     is_number ? json_real(json_number_value(logprob)) : json_null());
+}
+
+/* Alternatives are {text: logprob}, or [{"token", "logprob"}]. */
+static json_t *read_place(probe_record *record, const char *token, const json_t *logprob,
+                          json_t *alternatives) {
+    json_t *top = json_object(), *value;
+    const char *text;
+    add_to_top(record, top, token, logprob);
+    json_object_foreach(alternatives, text, value) {
+        add_to_top(record, top, text, value);
+    }
+    for (size_t i = 0; i < json_array_size(alternatives); i++) {
+        value = json_array_get(alternatives, i);
+        add_to_top(record, top, document_text(value, "token"), json_object_get(value, "logprob"));
+    }
+    return json_pack("{ss so}", "token", token, "top", top);
+}
+
+/* OpenAI, vLLM and SGLang send three lists. llama-server sends one, as for a chat. */
+static json_t *read_places(probe_record *record, const json_t *logprobs) {
+    const json_t *content = json_object_get(logprobs, "content");
+    const json_t *tokens = json_object_get(logprobs, "tokens");
+    json_t *places = json_array();
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        const json_t *entry = json_array_get(content, i);
+        json_t *place =
+            read_place(record, document_text(entry, "token"), json_object_get(entry, "logprob"),
+                       json_object_get(entry, "top_logprobs"));
+        record->lacked_memory |= json_array_append_new(places, place) != 0;
+    }
+    for (size_t i = 0; !json_array_size(content) && i < json_array_size(tokens); i++) {
+        const char *token = json_string_value(json_array_get(tokens, i));
+        json_t *place = read_place(record, token ? token : "",
+                                   json_array_get(json_object_get(logprobs, "token_logprobs"), i),
+                                   json_array_get(json_object_get(logprobs, "top_logprobs"), i));
+        record->lacked_memory |= json_array_append_new(places, place) != 0;
+    }
+    return places;
+}
+
+static json_t *read_cached_tokens(const json_t *reply) {
+    const json_t *details =
+        json_object_get(json_object_get(reply, "usage"), "prompt_tokens_details");
+    json_t *count = json_object_get(details, "cached_tokens");
+    if (!count) count = json_object_get(json_object_get(reply, "timings"), "cache_n");
+    return json_is_integer(count) ? json_incref(count) : json_null();
+}
+
+const char *probe_read_reply(const buffer *body, probe_record *record, json_t *sample) {
+    json_t *reply = json_loadb(body->data, body->length, JSON_ALLOW_NUL, NULL);
+    if (!reply) return "the reply is not valid JSON";
+    const json_t *choice = json_array_get(json_object_get(reply, "choices"), 0);
+    json_t *places = read_places(record, json_object_get(choice, "logprobs"));
+    const json_t *first = json_array_get(places, 0);
+    probe_record_set(record, sample, "token", json_string(document_text(first, "token")));
+    probe_record_set(record, sample, "cached_tokens", read_cached_tokens(reply));
+    probe_record_set(record, sample, "logprobs", places);
+    json_decref(reply);
+    return first ? NULL : "the reply has no logprobs, so there is nothing to compare";
+}
