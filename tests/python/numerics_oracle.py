@@ -7,6 +7,7 @@ values are handled, and nothing inexact is taken from a maths library.
 
 import math
 from collections import Counter
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -99,6 +100,21 @@ def coarse(x):
     return power(x, 0.05500893, 0.24221097, 0.69328293)
 
 
+def exp32(x):
+    return exp2(np.maximum(x * LOG2_E, -125))
+
+
+def sigmoid(g):
+    return 1 / (1 + exp2(np.clip(g * -LOG2_E, -125, 125)))
+
+
+def softplus(x):
+    e = exp32(-abs(x))
+    s = e / (2 + e)
+    p = horner(s * s, 0.15384616, 0.18181819, 0.22222222, 0.28571430, 0.4, 0.66666669, 2)
+    return fma(p, s, np.maximum(x, 0))
+
+
 def pow2(n):
     return np.where(n < -126, 0, np.ldexp(f32(1), np.maximum(n, -126).astype(np.int32)))
 
@@ -154,7 +170,7 @@ def yarn_amplitude(rope):
 
 
 def rotary(size, rope):
-    """The frequencies of a head, and their amplitude."""
+    """The frequencies of a rotary width, and their amplitude."""
     exponents = np.arange(0, size, 2, dtype=f32) / size
     period = f32([exp(float(e) * log(float(f32(rope["rope_theta"])))) for e in exponents])
     if rope["rope_type"] == "yarn":
@@ -167,6 +183,28 @@ def rotary(size, rope):
 
 
 # ---- The profiles. A chain runs along the last axis, and broadcasts over the others. ----
+
+
+@dataclass
+class Quantized:
+    levels: np.ndarray  # [row, group, weight]
+    zero: int
+    scales: np.ndarray  # [row, group, 1]
+    mins: np.ndarray | None
+
+    def __getitem__(self, rows):
+        mins = 0 if self.mins is None else self.mins[rows]
+        return (self.scales[rows] * f32(self.levels[rows] - self.zero) - mins).reshape(
+            len(rows), -1
+        )
+
+
+def quantize(staged):
+    """The whole numbers of the inputs, and the step of each."""
+    blocks = groups(staged, 32)
+    largest = abs(blocks).max(-1, keepdims=True)
+    n = np.where(largest < 2**-120, 0, np.rint(blocks * (127 / np.maximum(largest, 2**-120))))
+    return n.reshape(staged.shape), np.repeat(largest / 127, 32, -1).reshape(staged.shape)
 
 
 class Portable:
@@ -183,6 +221,20 @@ class Portable:
     def dot(self, weight, staged):
         runs = range(0, weight.shape[-1], 128)
         return sum(self.chain(weight[..., i : i + 128], staged[..., i : i + 128]) for i in runs)
+
+    def quantized_dot(self, weight, staged):
+        size, total = weight.levels.shape[-1], 0
+        n, steps = quantize(staged)
+        for run in range(0, staged.shape[-1], 128):
+            s = 0
+            for i in range(run, min(run + 128, staged.shape[-1]), size):
+                inputs, step, group = n[..., i : i + size], steps[..., i], np.s_[:, i // size]
+                products = ((weight.levels[group] - weight.zero) * inputs).sum(-1)
+                s = fma(products, weight.scales[group].T * step, s)
+                if weight.mins is not None:
+                    s = fma(-weight.mins[group].T, step * inputs.sum(-1), s)
+            total = total + s
+        return total
 
     def total_weight(self, w):
         return folded_sum(w, 16)
@@ -217,6 +269,13 @@ class Hopper:
     def dot(self, weight, staged):
         return self.chain(bf16(weight), staged)
 
+    def quantized_dot(self, weight, staged):
+        scales = f64(bf16(weight.scales))
+        offsets = scales * weight.zero if weight.mins is None else bf16(weight.mins)
+        mantissas, exponents = np.frexp(scales * weight.levels - offsets)
+        operands = f32(np.ldexp(np.rint(mantissas * 256), exponents - 8 - 32))
+        return self.chain(operands.reshape(len(operands), -1), staged) * 2**32
+
     def total_weight(self, w):
         return self.chain(w, np.ones_like(w))[..., None]
 
@@ -226,23 +285,27 @@ PROFILES = {"portable": Portable(), "hopper": Hopper()}
 # ---- The forward pass ----
 
 
-def inverse_rms(x, eps):
+def squares(x):
     squared = groups(x * x, 16)
     p = squared[..., :8] + squared[..., 8:]
     while p.shape[-1] > 1:
         p = p[..., 0::2] + p[..., 1::2]
-    return 1 / np.sqrt(folded_sum(p[..., 0], 32) / x.shape[-1] + eps)
+    return folded_sum(p[..., 0], 32)
+
+
+def inverse_rms(x, eps):
+    return 1 / np.sqrt(squares(x) / x.shape[-1] + eps)
 
 
 def rotate(x, frequency, amplitude):
     """x is [head, position, size]."""
     c, s = (each * amplitude for each in sincos(f32(range(x.shape[1]))[:, None] * frequency))
-    a, b = np.split(x, 2, -1)
-    return np.concatenate([fma(a, c, -(b * s)), fma(b, c, a * s)], -1)
+    a, b, rest = np.split(x, [len(frequency), 2 * len(frequency)], -1)
+    return np.concatenate([fma(a, c, -(b * s)), fma(b, c, a * s), rest], -1)
 
 
 def swiglu(g, u):
-    return g * (1 / (1 + exp2(np.clip(g * -LOG2_E, -125, 125)))) * u
+    return g * sigmoid(g) * u
 
 
 def attend(profile, q, k, v):
@@ -267,33 +330,119 @@ def attend(profile, q, k, v):
     return totals[..., :-1] * (1 / totals[..., -1:])
 
 
+def convolve(x, taps):
+    """x is [position, channel], and taps [channel, tap]."""
+    padded = np.pad(x, [(taps.shape[-1] - 1, 0), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, taps.shape[-1], 0)
+    s = PROFILES["portable"].chain(taps, windows)
+    return s * sigmoid(s)
+
+
+def recall(state, x):
+    """The state is [head, column, key size], and x [head, 1, key size]."""
+    lanes = (groups(each, 8).swapaxes(-1, -2) for each in (state, x))
+    return folded_sum(PROFILES["portable"].chain(*lanes), 8)
+
+
+def delta_rule(q, k, v, decay, strength):
+    """Each argument, like the result, is [position, value head, ...]."""
+    q = q * (1 / np.sqrt(squares(q) + 1e-6) * (1 / math.sqrt(q.shape[-1])))
+    k = k * (1 / np.sqrt(squares(k) + 1e-6))
+    state, out = np.zeros((*v.shape[1:], k.shape[-1]), f32), np.empty_like(v)
+    for t in range(len(v)):
+        key, kept = k[t, :, None], decay[t, :, None, None]
+        delta = fma(-kept, recall(state, key), v[t, :, :, None]) * strength[t, :, None, None]
+        state = fma(key, delta, state * kept)
+        out[t] = recall(state, q[t, :, None])[..., 0]
+    return out
+
+
+@dataclass
+class Model:
+    profile: Portable | Hopper
+    config: dict
+    tensors: dict
+
+    def gain(self, norm):
+        zero_centred = "qwen3_5" in self.config["model_type"] and "linear_attn" not in norm
+        return self.tensors[f"{norm}.weight"] + zero_centred
+
+    def linear(self, x, name, norm=None, profile=None):
+        profile, weight = profile or self.profile, self.tensors[f"{name}.weight"]
+        dot = profile.quantized_dot if isinstance(weight, Quantized) else profile.dot
+        y = dot(weight, profile.round(x * self.gain(norm) if norm else x)[:, None])
+        y = y * inverse_rms(x, self.config["rms_norm_eps"]) if norm else y
+        return y + self.tensors[f"{name}.bias"] if f"{name}.bias" in self.tensors else y
+
+    def head_norm(self, x, norm):
+        return x * inverse_rms(x, self.config["rms_norm_eps"]) * self.gain(norm)
+
+    def attention(self, h, module, norm):
+        size, rope = self.config["head_dim"], self.config["rope_parameters"]
+        q, k, v = (self.linear(h, f"{module}.{name}_proj", norm) for name in "qkv")
+        gated = "qwen3_5" in self.config["model_type"]
+        if gated:
+            q, gate = np.split(q.reshape(len(h), -1, 2 * size), 2, -1)
+        q, k, v = (x.reshape(len(h), -1, size).swapaxes(0, 1) for x in (q, k, v))
+        if f"{module}.q_norm.weight" in self.tensors:
+            q, k = self.head_norm(q, f"{module}.q_norm"), self.head_norm(k, f"{module}.k_norm")
+        turns = rotary(int(size * rope.get("partial_rotary_factor", 1)), rope)
+        o = attend(self.profile, rotate(q, *turns), rotate(k, *turns), v).swapaxes(0, 1)
+        o = o * sigmoid(gate) if gated else o
+        return self.linear(o.reshape(len(h), -1), f"{module}.o_proj")
+
+    def delta_net(self, h, module, norm):
+        parts = ("qkv", "z", "a", "b")
+        x, z, a, b = (self.linear(h, f"{module}.in_proj_{part}", norm) for part in parts)
+        heads, size = a.shape[-1], self.config["linear_key_head_dim"]
+        width = self.config["linear_num_key_heads"] * size
+        x = convolve(x, self.tensors[f"{module}.conv1d.weight"][:, 0])
+        q, k, v = np.split(x, [width, 2 * width], -1)
+        q, k = (np.repeat(y.reshape(len(h), -1, size), heads * size // width, 1) for y in (q, k))
+        rate = f32([-exp(float(x)) for x in np.clip(self.tensors[f"{module}.A_log"], -80, 80)])
+        decay = exp32(np.clip(rate * softplus(a + self.tensors[f"{module}.dt_bias"]), -44, 0))
+        o = delta_rule(q, k, v.reshape(len(h), heads, -1), decay, sigmoid(b))
+        o = self.head_norm(o, f"{module}.norm").reshape(z.shape)
+        return self.linear(swiglu(z, o), f"{module}.out_proj")
+
+    def mlp(self, h, module, norm):
+        g, u = (self.linear(h, f"{module}.{name}_proj", norm) for name in ("gate", "up"))
+        return self.linear(swiglu(g, u), f"{module}.down_proj")
+
+    def experts(self, h, module, norm):
+        logits = self.linear(h, f"{module}.gate", norm, PROFILES["portable"])
+        chosen = ranked(logits)[:, : self.config["num_experts_per_tok"]]
+        shares = exp32(logits - logits.max(-1, keepdims=True))
+        weights = np.take_along_axis(shares, chosen, -1)
+        normalized = self.config.get("norm_topk_prob", "qwen3_5" in self.config["model_type"])
+        weights /= sum(weights.T)[:, None] if normalized else folded_sum(shares, 32)
+        results, s = np.empty((*chosen.shape, h.shape[-1]), f32), 0
+        for expert in np.unique(chosen):
+            rows, slots = np.nonzero(chosen == expert)
+            results[rows, slots] = self.mlp(h[rows], f"{module}.experts.{expert}", norm)
+        for slot in range(chosen.shape[-1]):
+            s = fma(weights[:, slot, None], results[:, slot], s)
+        if f"{module}.shared_expert_gate.weight" in self.tensors:
+            c = self.linear(h, f"{module}.shared_expert_gate", norm, PROFILES["portable"])
+            s = fma(sigmoid(c), self.mlp(h, f"{module}.shared_expert", norm), s)
+        return s
+
+    def layer(self, h, name):
+        if f"{name}.linear_attn.A_log" in self.tensors:
+            h = h + self.delta_net(h, f"{name}.linear_attn", f"{name}.input_layernorm")
+        else:
+            h = h + self.attention(h, f"{name}.self_attn", f"{name}.input_layernorm")
+        block = self.experts if f"{name}.mlp.gate.weight" in self.tensors else self.mlp
+        return h + block(h, f"{name}.mlp", f"{name}.post_attention_layernorm")
+
+
 def forward(profile, config, tensors, tokens):
     """The logits that follow each token."""
-    eps, size = config["rms_norm_eps"], config["head_dim"]
-    frequency, amplitude = rotary(size, config["rope_parameters"])
-
-    def linear(x, name, norm=None):
-        staged = profile.round(x * tensors[f"{norm}.weight"] if norm else x)
-        y = profile.dot(tensors[f"{name}.weight"], staged[:, None])
-        y = y * inverse_rms(x, eps) if norm else y
-        return y + tensors[f"{name}.bias"] if f"{name}.bias" in tensors else y
-
-    def project(h, layer, name):
-        x = linear(h, f"{layer}.self_attn.{name}_proj", f"{layer}.input_layernorm")
-        x = x.reshape(len(h), -1, size).swapaxes(0, 1)
-        if (gain := tensors.get(f"{layer}.self_attn.{name}_norm.weight")) is not None:
-            x = x * inverse_rms(x, eps) * gain
-        return x if name == "v" else rotate(x, frequency, amplitude)
-
-    h = tensors["model.embed_tokens.weight"][tokens]
-    for layer in (f"model.layers.{i}" for i in range(config["num_hidden_layers"])):
-        mixed = attend(profile, *(project(h, layer, name) for name in "qkv"))
-        h = h + linear(mixed.swapaxes(0, 1).reshape(len(h), -1), f"{layer}.self_attn.o_proj")
-        norm = f"{layer}.post_attention_layernorm"
-        g, u = (linear(h, f"{layer}.mlp.{name}_proj", norm) for name in ("gate", "up"))
-        h = h + linear(swiglu(g, u), f"{layer}.mlp.down_proj")
+    model, h = Model(profile, config, tensors), tensors["model.embed_tokens.weight"][tokens]
+    for i in range(config["num_hidden_layers"]):
+        h = model.layer(h, f"model.layers.{i}")
     head = "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head"
-    return linear(h, head, "model.norm")
+    return model.linear(h, head, "model.norm")
 
 
 def logits_hash(rows):

@@ -4,6 +4,7 @@ KEEL_TEST_DEVICE=cuda runs it on a GPU. With `pytest --noconftest` it needs only
 """
 
 import functools
+import itertools
 import json
 import math
 import os
@@ -11,6 +12,7 @@ import subprocess
 import zlib
 from pathlib import Path
 
+import numerics_gguf
 import numerics_oracle as oracle
 import numpy as np
 import pytest
@@ -28,6 +30,10 @@ PINNED = {
         "loud": "80a953622ff2de3d",
         "mscale": "db79e1b912d74801",
         "all": "9769473ba288d65c",
+        "quantized": "6e281054e7490bb1",
+        "hybrid": "5d6d341f492b2eea",
+        "experts": "27d6a85d3767957a",
+        "hybrid experts": "ecf2dbadc29a2c3e",
     },
     "keel-hopper-v1": {
         "qwen3": "4bc0c6f90aec782a",
@@ -36,11 +42,32 @@ PINNED = {
         "loud": "3a4d6da4940fb961",
         "mscale": "af893b2692060eed",
         "all": "4d467d46b7c49b3f",
+        "quantized": "2c86c3d0a922e9f4",
+        "hybrid": "75517d47d7bcfe37",
+        "experts": "ff1e9e280cf278fd",
+        "hybrid experts": "c98603354382ae8d",
     },
 }
 
 LLAMA3 = {"low_freq_factor": 1.1, "high_freq_factor": 4.3, "original_max_position_embeddings": 70}
 YARN = {"rope_type": "yarn", "factor": 3.3, "original_max_position_embeddings": 300}
+QUARTER = {"rope_theta": 1e7, "rope_type": "default", "partial_rotary_factor": 0.25}
+
+
+def delta_net(key_heads, value_heads, key_size, value_size, taps):
+    return {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": key_size,
+        "linear_value_head_dim": value_size,
+        "linear_conv_kernel_dim": taps,
+    }
+
+
+def experts(count, used, size):
+    return {"num_experts": count, "num_experts_per_tok": used, "moe_intermediate_size": size}
+
 
 # "sizes" are hidden, feed-forward, heads, KV heads and head size. "loud" multiplies some matrices.
 MODELS = {
@@ -87,6 +114,45 @@ MODELS = {
         "rope": {"rope_theta": 1e4, **YARN, "truncate": False, "mscale": 0.9, "mscale_all_dim": 2},
         "prompt": 12,
     },
+    # Every quantized type, dealt to the matrices in turn.
+    "quantized": {
+        "family": "qwen3",
+        "dtype": "F32",
+        "quantized": True,
+        "sizes": (256, 256, 4, 1, 64),
+        "rope": {"rope_theta": 1e6, "rope_type": "default"},
+        "prompt": 5,
+    },
+    # Odd sizes, YaRN on a part of each head, and decays from nearly none to their floor.
+    "hybrid": {
+        "family": "qwen3_5_text",
+        "dtype": "BF16",
+        "sizes": (37, 45, 2, 1, 24),
+        "rope": QUARTER | YARN,
+        "prompt": 40,
+        "config": delta_net(2, 6, 19, 21, 3),
+        "loud": {"in_proj_a": 4, "linear_attn": 4},
+    },
+    # More experts than running sums, and weights that are not normalized.
+    "experts": {
+        "family": "qwen3_moe",
+        "dtype": "F16",
+        "sizes": (29, 8, 2, 1, 10),
+        "rope": {"rope_theta": 1e6, "rope_type": "default"},
+        "prompt": 14,
+        "config": experts(37, 3, 17) | {"num_hidden_layers": 1},
+    },
+    # A shared expert, and heads as large as the real ones.
+    "hybrid experts": {
+        "family": "qwen3_5_moe_text",
+        "dtype": "BF16",
+        "sizes": (64, 32, 2, 1, 256),
+        "rope": QUARTER,
+        "prompt": 17,
+        "config": delta_net(1, 2, 128, 128, 4)
+        | experts(4, 3, 32)
+        | {"shared_expert_intermediate_size": 32},
+    },
 }
 
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.7, "presence_penalty": -0.9}
@@ -128,31 +194,76 @@ def configuration(model):
     }
 
 
+def attention_shapes(config):
+    hidden, size, family = config["hidden_size"], config["head_dim"], config["model_type"]
+    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    found = {
+        "self_attn.q_proj.weight": (queries * (2 if "qwen3_5" in family else 1), hidden),
+        "self_attn.k_proj.weight": (keys, hidden),
+        "self_attn.v_proj.weight": (keys, hidden),
+        "self_attn.o_proj.weight": (hidden, queries),
+    }
+    if family == "qwen2":
+        found |= {f"self_attn.{x}_proj.bias": (queries if x == "q" else keys,) for x in "qkv"}
+    if "qwen3" in family:
+        found |= {f"self_attn.{name}_norm.weight": (size,) for name in "qk"}
+    return found
+
+
+def delta_net_shapes(config):
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    values = heads * config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    rows = {"qkv": channels, "z": values, "a": heads, "b": heads}
+    return {f"linear_attn.in_proj_{name}.weight": (rows[name], hidden) for name in rows} | {
+        "linear_attn.conv1d.weight": (channels, 1, config["linear_conv_kernel_dim"]),
+        "linear_attn.dt_bias": (heads,),
+        "linear_attn.A_log": (heads,),
+        "linear_attn.norm.weight": (config["linear_value_head_dim"],),
+        "linear_attn.out_proj.weight": (hidden, values),
+    }
+
+
+def mlp_shapes(config):
+    hidden, found, sizes = config["hidden_size"], {}, {"mlp": config["intermediate_size"]}
+    if count := config.get("num_experts"):
+        found["mlp.gate.weight"] = (count, hidden)
+        sizes = {f"mlp.experts.{i}": config["moe_intermediate_size"] for i in range(count)}
+    if shared := config.get("shared_expert_intermediate_size"):
+        found["mlp.shared_expert_gate.weight"] = (1, hidden)
+        sizes["mlp.shared_expert"] = shared
+    for module, size in sizes.items():
+        found |= {f"{module}.{name}_proj.weight": (size, hidden) for name in ("gate", "up")}
+        found[f"{module}.down_proj.weight"] = (hidden, size)
+    return found
+
+
 def shapes(model):
     config = configuration(model)
-    hidden, inner, heads, kv_heads, size = MODELS[model]["sizes"]
-    layer = {
-        "input_layernorm": (hidden,),
-        "post_attention_layernorm": (hidden,),
-        "self_attn.q_proj": (heads * size, hidden),
-        "self_attn.k_proj": (kv_heads * size, hidden),
-        "self_attn.v_proj": (kv_heads * size, hidden),
-        "self_attn.o_proj": (hidden, heads * size),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    biased = [name for name in layer if name.endswith("proj") and config.get("mlp_bias")]
-    if config["model_type"] == "qwen2":
-        biased = [f"self_attn.{name}_proj" for name in "qkv"]
-    if config["model_type"] == "qwen3":
-        layer |= {f"self_attn.{name}_norm": (size,) for name in "qk"}
+    hidden = config["hidden_size"]
     found = {"model.embed_tokens.weight": (VOCABULARY, hidden), "model.norm.weight": (hidden,)}
     if not config["tie_word_embeddings"]:
         found["lm_head.weight"] = (VOCABULARY, hidden)
-    for i in range(config["num_hidden_layers"]):
-        found |= {f"model.layers.{i}.{name}.weight": shape for name, shape in layer.items()}
-        found |= {f"model.layers.{i}.{name}.bias": layer[name][:1] for name in biased}
+    kinds = config.get("layer_types", ["full_attention"] * config["num_hidden_layers"])
+    for i, kind in enumerate(kinds):
+        layer = {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
+        layer |= attention_shapes(config) if kind == "full_attention" else delta_net_shapes(config)
+        layer |= mlp_shapes(config)
+        if config.get("mlp_bias"):
+            matrices = [name for name in layer if name.endswith("proj.weight")]
+            layer |= {name.replace("weight", "bias"): layer[name][:1] for name in matrices}
+        found |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
+    return found
+
+
+@functools.cache
+def quantized_matrices(model):
+    """The type, shape and blocks of each. The embedding gets a type with a min."""
+    kinds, found = itertools.cycle(["Q5_K", *numerics_gguf.TYPES]), {}
+    for name, shape in shapes(model).items():
+        if MODELS[model].get("quantized") and len(shape) == 2:
+            kind, draw = next(kinds), functools.partial(integers, name)
+            found[name] = kind, shape, numerics_gguf.random_blocks(kind, shape, draw)
     return found
 
 
@@ -165,11 +276,13 @@ def tensors(model):
         x = integers(name, math.prod(shape), 2**32).reshape(shape) / 2**31 - 1
         x = 1 + x / 2 if name.endswith("norm.weight") else x * 2 / math.sqrt(shape[-1])
         found[name] = narrow(np.float32(x * spec.get("loud", {}).get(name.split(".")[-2], 1)))
+    for name, (kind, shape, blocks) in quantized_matrices(model).items():
+        found[name] = numerics_gguf.unpack(kind, blocks, shape[0])
     return found
 
 
-def write_model(model, folder):
-    """Writes the safetensors file by hand, as numpy has no bfloat16."""
+def write_safetensors(model, folder):
+    """Writes the file by hand, as numpy has no bfloat16."""
     dtype, header, data = MODELS[model]["dtype"], {}, b""
     for name, x in tensors(model).items():
         stored = np.uint16(x.view(np.uint32) >> 16) if dtype == "BF16" else x
@@ -180,6 +293,14 @@ def write_model(model, folder):
     (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
     config = configuration(model) | {"sliding_window": None}
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_gguf(model, folder):
+    stored = {name: ("F32", shape, tensors(model)[name]) for name, shape in shapes(model).items()}
+    stored |= quantized_matrices(model)
+    numerics_gguf.write(folder / "model.gguf", configuration(model), stored)
+    return folder / "model.gguf"
 
 
 def scoring_request(model):
@@ -206,9 +327,9 @@ def answers(profile, tmp_path_factory):
         requests = {model: scoring_request(model)}
         if model == "qwen3":
             requests |= {settings: sampling_request(settings) for settings in SAMPLING}
-        folder = tmp_path_factory.mktemp(model)
-        write_model(model, folder)
-        command = [KEEL, "batch", folder, "-", "--device", DEVICE, "--numerics", profile]
+        write = write_gguf if MODELS[model].get("quantized") else write_safetensors
+        path = write(model, tmp_path_factory.mktemp("model"))
+        command = [KEEL, "batch", path, "-", "--device", DEVICE, "--numerics", profile]
         lines = "\n".join(json.dumps(request | extras) for request in requests.values())
         result = subprocess.run(command, input=lines, capture_output=True, text=True, timeout=120)
         assert result.returncode == 0, result.stdout[:2000] + result.stderr
