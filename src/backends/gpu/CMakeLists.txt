@@ -1,19 +1,28 @@
-target_sources(keel_objects PRIVATE gpu_backend.c hip_driver.c hopper_tiling.c launcher.c memory.c
-  program.c queue.c step_inputs.c tensor_core_check.c)
+target_sources(keel_objects PRIVATE gpu_backend.c hip_driver.c memory.c observation.c queue.c
+  step_inputs.c tensor_core_check.c)
+target_sources(keel_objects PRIVATE program.c lowering.c lower_attention.c lower_experts.c
+  lower_matmuls.c lower_recurrent.c)
+target_sources(keel_objects PRIVATE launcher.c launch_attention.c hopper_matmul.c hopper_packing.c
+  hopper_tiling.c portable_matmul.c)
 
 # Each module is one file of kernels/. It is compiled for each vendor that can run it, and embedded.
 set(portable_modules
   portable/attention
   portable/elementwise
+  portable/experts
   portable/matmul
   portable/prepare_heads
+  portable/recurrent
   portable/sample)
 set(hopper_modules
   hopper/decode_attention
-  hopper/narrow_matmul
+  hopper/embed
+  hopper/narrow_floats
+  hopper/narrow_quantized
   hopper/prefill_attention
   hopper/tensor_core
-  hopper/wide_matmul)
+  hopper/wide_floats
+  hopper/wide_quantized)
 
 # embed(VENDOR MODULE TARGET IMAGE COMPILER...)
 macro(embed vendor module target image)

@@ -59,6 +59,26 @@ static keel_status fill_page(kl_backend *backend, int32_t page, uint8_t byte, ke
     return leave(gpu, error);
 }
 
+static size_t state_bytes(const kl_plan *plan) {
+    return (size_t)plan->recurrent.layers * kl_gpu_state_layer_length(&plan->recurrent) *
+           sizeof(float);
+}
+
+static keel_status fill_state(kl_backend *backend, int32_t slot, uint8_t byte, keel_error *error) {
+    gpu_backend *self = (gpu_backend *)backend;
+    const size_t bytes = state_bytes(self->plan);
+    self->gpu->driver->enter(self->gpu);
+    self->gpu->driver->fill(self->gpu, (char *)self->launcher.states + (size_t)slot * bytes, byte,
+                            bytes);
+    return leave(self->gpu, error);
+}
+
+static keel_status observe(kl_backend *backend, kl_observer *observer, keel_error *error) {
+    (void)error;
+    kl_gpu_queue_observe(&((gpu_backend *)backend)->queue, observer);
+    return KEEL_OK;
+}
+
 static void destroy(kl_backend *backend) {
     gpu_backend *self = (gpu_backend *)backend;
     kl_gpu *gpu = self->gpu;
@@ -72,8 +92,12 @@ static void destroy(kl_backend *backend) {
     free(self);
 }
 
-static const kl_backend_methods METHODS = {
-    .submit = submit, .wait = wait, .fill_page = fill_page, .destroy = destroy};
+static const kl_backend_methods METHODS = {.submit = submit,
+                                           .wait = wait,
+                                           .fill_page = fill_page,
+                                           .fill_state = fill_state,
+                                           .observe = observe,
+                                           .destroy = destroy};
 
 static keel_status choose_numerics(gpu_backend *self, const kl_backend_settings *settings,
                                    kl_numerics *numerics, keel_error *error) {
@@ -103,6 +127,7 @@ static kl_gpu_packing packing_for(const gpu_backend *self, kl_numerics numerics)
     const int32_t busy_blocks = SPANS_PER_MULTIPROCESSOR * self->gpu->multiprocessors;
     return (kl_gpu_packing){
         .hopper = numerics == KL_HOPPER,
+        .recurrent = self->plan->recurrent.layers > 0,
         .page_size = info->block_size,
         .group = shape->heads / shape->kv_heads,
         .busy_spans = KL_MAX(busy_blocks / kl_gpu_head_blocks(shape->heads, shape->kv_heads), 1),
@@ -133,8 +158,8 @@ static keel_status load_model(gpu_backend *self, kl_numerics numerics, keel_erro
     kl_gpu_memory_init(&self->memory, self->gpu);
     KL_TRY(kl_gpu_program_create(&self->program, self->plan, numerics, capacity, &self->memory,
                                  error));
-    kl_gpu_launcher_init(&self->launcher, self->gpu, &self->program,
-                         self->plan->attention.head_size);
+    kl_gpu_memory_end_loading(&self->memory);
+    kl_gpu_launcher_init(&self->launcher, self->gpu, &self->program);
     self->launcher.page_size = info->block_size;
     self->launcher.vocabulary = kl_plan_vocabulary(self->plan);
     self->launcher.samples =
@@ -166,6 +191,7 @@ static keel_status allocate_pool(gpu_backend *self, const kl_backend_settings *s
     const size_t most_pages =
         (size_t)info->max_num_seqs * (size_t)KL_CEIL_DIV(info->max_model_len, info->block_size);
     const kl_pool_budget pool = {.page_bytes = page_bytes,
+                                 .state_bytes = state_bytes(self->plan),
                                  .available_bytes = available,
                                  .preferred_bytes = available,
                                  .most_pages = most_pages};
@@ -173,6 +199,8 @@ static keel_status allocate_pool(gpu_backend *self, const kl_backend_settings *s
     KL_TRY(kl_settle_pool(&self->backend, settings, pool, error));
     self->launcher.layer_values = (size_t)info->num_blocks * self->page_values;
     self->launcher.cache = kl_gpu_allocate(&self->memory, (size_t)info->num_blocks * page_bytes);
+    self->launcher.states =
+        kl_gpu_allocate(&self->memory, (size_t)info->num_state_slots * pool.state_bytes);
     return kl_gpu_status(gpu, error);
 }
 

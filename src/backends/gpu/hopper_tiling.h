@@ -6,9 +6,9 @@
 #include "backends/gpu/kernels/arguments.h"
 
 typedef struct kl_matmul_variant {
-    const char *name;
+    const char *module, *name;
     bool wide;
-    kl_dtype dtype;
+    kl_dtype dtype; /* KL_DTYPE_COUNT for every quantized one */
     int32_t chunk;
     int32_t groups; /* of 8 rows, for one warp */
 } kl_matmul_variant;
@@ -18,10 +18,7 @@ enum { KL_MAX_MATMUL_VARIANTS = 64 };
 /* Every variant, ended by one without a name. */
 extern const kl_matmul_variant kl_matmul_variants[];
 
-typedef struct kl_matmul_sizes {
-    kl_dtype dtype;
-    int32_t outputs, inputs, rows;
-} kl_matmul_sizes;
+bool kl_variant_takes(const kl_matmul_variant *variant, kl_dtype dtype);
 
 typedef struct kl_matmul_choice {
     const kl_matmul_variant *variant;
@@ -29,10 +26,14 @@ typedef struct kl_matmul_choice {
     int32_t blocks, threads, shared_bytes;
 } kl_matmul_choice;
 
-kl_matmul_choice kl_choose_matmul(kl_matmul_sizes sizes, int32_t multiprocessors);
+/* Goes by the types of `matmul`, its sizes and its experts' tiles. */
+kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, int32_t multiprocessors);
 
 /* What to ask into L2 for a coming matmul: the part that follows what its rings will hold. */
-kl_matmul_prefetch kl_choose_prefetch(const void *weights, kl_matmul_sizes sizes,
+kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,
                                       const kl_matmul_choice *choice);
+
+/* As kl_gpu_matmuls has it. */
+int32_t kl_choose_expert_tile_groups(int32_t rows);
 
 #endif

@@ -2,40 +2,90 @@
 #ifndef KEEL_GPU_LAUNCHER_H
 #define KEEL_GPU_LAUNCHER_H
 
-#include "backends/gpu/hopper_tiling.h"
+#include "backends/gpu/hopper_matmul.h"
+#include "backends/gpu/portable_matmul.h"
 #include "backends/gpu/program.h"
+#include "ops/step.h"
 
-typedef struct kl_gpu_launcher {
+enum { KL_GPU_MAX_KERNELS = 128, KL_GPU_NAME_BYTES = 64 };
+
+struct kl_gpu_launcher {
     kl_gpu *gpu;
     const kl_gpu_program *program;
 
     /* The owner fills these in before the first launch. */
     uint16_t *cache;
     size_t layer_values; /* of the cache */
+    float *states;
     int32_t page_size, vocabulary;
     uint16_t *narrow_queries;
     float *partials;
     uint32_t *arrivals;
     kl_sample *samples;
 
-    kl_gpu_kernel *embed, *stage, *finish_norm, *swiglu, *prepare_heads, *sample;
-    kl_gpu_kernel *portable_attention, *thin[KL_DTYPE_COUNT], *broad[KL_DTYPE_COUNT];
-    kl_gpu_kernel *decode_attention, *prefill_attention, *matmuls[KL_MAX_MATMUL_VARIANTS];
-} kl_gpu_launcher;
+    /* If set, this is called after each task's launches, whose kernels `launched` then names. */
+    void (*after_task)(void *argument, const kl_gpu_task *task, int32_t rows);
+    void *after_task_argument;
+    char launched[3 * KL_GPU_NAME_BYTES];
+
+    kl_gpu_kernel *tasks[KL_TASK_KIND_COUNT]; /* for those that are one kernel, or end with one */
+    kl_gpu_kernel *embed, *finish_norm, *route, *sample;
+    kl_gpu_kernel *prepare_heads, *portable_attention, *decode_attention, *prefill_attention;
+    kl_portable_kernels portable;
+    kl_hopper_kernels hopper;
+
+    struct {
+        kl_gpu_kernel *kernel;
+        char name[KL_GPU_NAME_BYTES];
+    } found[KL_GPU_MAX_KERNELS];
+    int32_t found_count;
+};
 
 /* Finds the kernels that the program needs. */
-void kl_gpu_launcher_init(kl_gpu_launcher *launcher, kl_gpu *gpu, const kl_gpu_program *program,
-                          int32_t head_size);
+void kl_gpu_launcher_init(kl_gpu_launcher *launcher, kl_gpu *gpu, const kl_gpu_program *program);
+
+/* Everything up to the head, for the step's rows. */
+void kl_gpu_launch_layers(kl_gpu_launcher *launcher, const kl_gpu_step *step);
+
+/* The head and the sampler, for the step's readouts. */
+void kl_gpu_launch_readouts(kl_gpu_launcher *launcher, const kl_gpu_step *step);
+
+/* Queues the copies of the logits and hidden rows that those readouts want. */
+void kl_gpu_download_readouts(const kl_gpu_launcher *launcher, const kl_step *step);
 
 /* Blocks that share one row's query heads. */
 static inline int32_t kl_gpu_head_blocks(int32_t heads, int32_t kv_heads) {
     return kv_heads * KL_CEIL_DIV(heads / kv_heads, KL_GPU_BLOCK_HEADS);
 }
 
-/* Everything up to the head, for the step's rows. */
-void kl_gpu_launch_layers(const kl_gpu_launcher *launcher, const kl_gpu_step *step);
+/* ---- For the files that launch one kind of task ---- */
 
-/* The head and the sampler, for the step's readouts. */
-void kl_gpu_launch_readouts(const kl_gpu_launcher *launcher, const kl_gpu_step *step);
+/* The kernel whose name is the two parts joined. Asking again costs little. */
+kl_gpu_kernel *kl_gpu_find(kl_gpu_launcher *launcher, const char *module, const char *name,
+                           const char *suffix);
+
+/* A launch of a kernel that waits for the one before it. */
+static inline kl_gpu_launch kl_gpu_grid(kl_gpu_kernel *kernel, int32_t x, int32_t y,
+                                        int32_t threads) {
+    return (kl_gpu_launch){kernel, x, y, threads, 0, true};
+}
+
+static inline kl_gpu_launch kl_gpu_elementwise(kl_gpu_kernel *kernel, int32_t rows, int32_t width) {
+    return kl_gpu_grid(kernel, rows, KL_CEIL_DIV(width, KL_GPU_SIMPLE_THREADS),
+                       KL_GPU_SIMPLE_THREADS);
+}
+
+void kl_gpu_run(kl_gpu_launcher *launcher, kl_gpu_launch how, const void *arguments);
+
+/* Launches an embedding kernel, which is a step's first. */
+void kl_gpu_run_embed(kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,
+                      const kl_embed_arguments *embed, int32_t rows);
+
+/* For a matmul kernel that takes inverse_rms: fills that in if the norm is unfinished. */
+void kl_gpu_finish_norm(kl_gpu_launcher *launcher, kl_matmul_arguments *matmul);
+
+void kl_gpu_find_attention(kl_gpu_launcher *launcher);
+void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
+                             const kl_gpu_step *step);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <assert.h>
 
-void kl_gpu_queue_init(kl_gpu_queue *queue, const kl_gpu_launcher *launcher,
+void kl_gpu_queue_init(kl_gpu_queue *queue, kl_gpu_launcher *launcher,
                        const kl_gpu_packing *packing, size_t input_bytes, kl_gpu_memory *memory) {
     kl_gpu *gpu = launcher->gpu;
     *queue = (kl_gpu_queue){.gpu = gpu, .launcher = launcher, .packing = *packing};
@@ -65,6 +65,7 @@ static kl_gpu_slot *take_slot(kl_gpu_queue *queue) {
 
 /* The graph for a step in which every row is alone, or -1. */
 static int graph_for(const kl_gpu_queue *queue, const kl_step *step) {
+    if (queue->observation.observer) return -1;
     if (!step->row_count || !step->readout_count || step->segment_count != step->row_count)
         return -1;
     for (int i = 0; i < queue->graph_count; i++) {
@@ -76,18 +77,19 @@ static int graph_for(const kl_gpu_queue *queue, const kl_step *step) {
 static void request_results(const kl_gpu_queue *queue, kl_gpu_slot *slot, const kl_step *step) {
     kl_gpu *gpu = queue->gpu;
     const kl_gpu_launcher *launcher = queue->launcher;
-    const kl_gpu_buffer logits = launcher->program->logits;
     slot->sample_count = step->readout_count;
     if (!step->readout_count) return;
     gpu->driver->download(gpu, slot->samples, launcher->samples,
                           (size_t)step->readout_count * sizeof(kl_sample));
-    for (int32_t i = 0; i < step->readout_count; i++) {
+    for (int32_t i = 0; i < step->readout_count; i++)
         slot->destinations[i] = step->readouts[i].sample;
-        if (!step->readouts[i].logits) continue;
-        gpu->driver->download(gpu, step->readouts[i].logits,
-                              logits.data + (size_t)i * (size_t)logits.stride,
-                              (size_t)launcher->vocabulary * sizeof(float));
-    }
+    kl_gpu_download_readouts(launcher, step);
+}
+
+void kl_gpu_queue_observe(kl_gpu_queue *queue, kl_observer *observer) {
+    queue->observation = (kl_gpu_observation){queue->launcher, observer, NULL};
+    queue->launcher->after_task = observer ? kl_gpu_observe_task : NULL;
+    queue->launcher->after_task_argument = &queue->observation;
 }
 
 static void submit_block(kl_gpu_queue *queue, const kl_step *step) {
@@ -100,6 +102,7 @@ static void submit_block(kl_gpu_queue *queue, const kl_step *step) {
     const size_t bytes = kl_gpu_pack_inputs(slot->inputs, &queue->packing, shape, step);
     gpu->driver->upload(gpu, queue->device_inputs, slot->inputs, bytes);
     if (graph < 0) {
+        queue->observation.step = step;
         launch_step(queue, shape);
     } else {
         gpu->driver->replay(gpu, queue->graphs[graph].graph);

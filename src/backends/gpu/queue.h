@@ -5,7 +5,7 @@
 #ifndef KEEL_GPU_QUEUE_H
 #define KEEL_GPU_QUEUE_H
 
-#include "backends/gpu/launcher.h"
+#include "backends/gpu/observation.h"
 #include "backends/gpu/step_inputs.h"
 
 enum { KL_GPU_SLOTS = 2, KL_GPU_MAX_READOUTS = 256, KL_GPU_MAX_GRAPHS = 24 };
@@ -21,8 +21,9 @@ typedef struct kl_gpu_slot {
 
 typedef struct kl_gpu_queue {
     kl_gpu *gpu;
-    const kl_gpu_launcher *launcher;
+    kl_gpu_launcher *launcher;
     kl_gpu_packing packing;
+    kl_gpu_observation observation;
     void *device_inputs;
     kl_gpu_slot slots[KL_GPU_SLOTS];
     int next_slot;
@@ -33,12 +34,15 @@ typedef struct kl_gpu_queue {
     int graph_count;
 } kl_gpu_queue;
 
-void kl_gpu_queue_init(kl_gpu_queue *queue, const kl_gpu_launcher *launcher,
+void kl_gpu_queue_init(kl_gpu_queue *queue, kl_gpu_launcher *launcher,
                        const kl_gpu_packing *packing, size_t input_bytes, kl_gpu_memory *memory);
 void kl_gpu_queue_free(kl_gpu_queue *queue);
 
 /* Records graphs for steps of up to `most_rows` lone rows. The launcher must be complete. */
 void kl_gpu_queue_record_graphs(kl_gpu_queue *queue, int32_t most_rows);
+
+/* While there is an observer, no graph is replayed. */
+void kl_gpu_queue_observe(kl_gpu_queue *queue, kl_observer *observer);
 
 void kl_gpu_queue_submit(kl_gpu_queue *queue, const kl_step *step);
 void kl_gpu_queue_wait(kl_gpu_queue *queue);

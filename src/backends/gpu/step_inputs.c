@@ -5,13 +5,14 @@
 #include "base/sizes.h"
 
 typedef struct offsets {
-    size_t rows, spans, query_tiles, pages;
+    size_t rows, segments, spans, query_tiles, pages;
 } offsets;
 
 static offsets offsets_for(kl_gpu_shape shape) {
     offsets at;
     at.rows = (size_t)shape.readouts * sizeof(kl_gpu_readout);
-    at.spans = at.rows + (size_t)shape.rows * sizeof(kl_gpu_row);
+    at.segments = at.rows + (size_t)shape.rows * sizeof(kl_gpu_row);
+    at.spans = at.segments + (size_t)shape.segments * sizeof(kl_gpu_segment);
     at.query_tiles = at.spans + (size_t)shape.spans * sizeof(kl_gpu_span);
     at.pages = at.query_tiles + (size_t)shape.query_tiles * sizeof(kl_gpu_query_tile);
     return at;
@@ -40,7 +41,8 @@ static size_t mask_bytes(const kl_gpu_packing *packing) {
 size_t kl_gpu_input_capacity(const kl_gpu_packing *packing, const keel_runtime_info *limits) {
     const int32_t rows = limits->max_num_batched_tokens,
                   segments = KL_MIN(limits->max_num_seqs, rows);
-    const kl_gpu_shape largest = {packing->readout_capacity, rows, segments + packing->busy_spans,
+    const kl_gpu_shape largest = {packing->readout_capacity, rows, segments,
+                                  segments + packing->busy_spans,
                                   query_tiles_in(packing, rows) + segments};
     const size_t pages =
         (size_t)segments * (size_t)KL_CEIL_DIV(limits->max_model_len, packing->page_size);
@@ -70,12 +72,14 @@ kl_gpu_shape kl_gpu_exact_shape(const kl_gpu_packing *packing, const kl_step *st
         lone_rows += step->segments[i].row_count == 1;
         query_tiles += query_tiles_in(packing, step->segments[i].row_count);
     }
-    return (kl_gpu_shape){step->readout_count, step->row_count, span_capacity(packing, lone_rows),
-                          query_tiles};
+    return (kl_gpu_shape){step->readout_count, step->row_count,
+                          packing->recurrent ? step->segment_count : 0,
+                          span_capacity(packing, lone_rows), query_tiles};
 }
 
 kl_gpu_shape kl_gpu_graph_shape(const kl_gpu_packing *packing, int32_t rows) {
-    return (kl_gpu_shape){rows, rows, span_capacity(packing, rows), 0};
+    return (kl_gpu_shape){rows, rows, packing->recurrent ? rows : 0, span_capacity(packing, rows),
+                          0};
 }
 
 kl_gpu_step kl_gpu_locate_inputs(void *base, kl_gpu_shape shape) {
@@ -84,11 +88,13 @@ kl_gpu_step kl_gpu_locate_inputs(void *base, kl_gpu_shape shape) {
     return (kl_gpu_step){
         .readouts = base,
         .rows = (void *)(bytes + at.rows),
+        .segments = (void *)(bytes + at.segments),
         .spans = (void *)(bytes + at.spans),
         .query_tiles = (void *)(bytes + at.query_tiles),
         .pages = (void *)(bytes + at.pages),
         .readout_count = shape.readouts,
         .row_count = shape.rows,
+        .segment_count = shape.segments,
         .span_count = shape.spans,
         .query_tile_count = shape.query_tiles,
     };
@@ -105,13 +111,22 @@ static int32_t pack_rows(kl_gpu_row *rows, int32_t *pages, int32_t page_size, co
                                      : i + 1 == segment->row_count ? KL_ROW_LAST
                                                                    : KL_ROW_INNER;
             rows[row] = (kl_gpu_row){step->tokens[row], segment->first_position + i, (int32_t)role,
-                                     page_count};
+                                     page_count, (int32_t)(segment - step->segments)};
         }
         const int32_t used = KL_CEIL_DIV(segment->first_position + segment->row_count, page_size);
         memcpy(pages + page_count, segment->pages, (size_t)used * sizeof *pages);
         page_count += used;
     }
     return page_count;
+}
+
+static void pack_segments(kl_gpu_segment *packed, const kl_step *step) {
+    for (int32_t i = 0; i < step->segment_count; i++) {
+        const kl_segment *segment = &step->segments[i];
+        packed[i] = (kl_gpu_segment){segment->first_row, segment->row_count,
+                                     segment->first_position ? segment->state_source : -1,
+                                     segment->state_destination};
+    }
 }
 
 static int32_t splits_of(const kl_gpu_row *row) {
@@ -179,10 +194,12 @@ size_t kl_gpu_pack_inputs(void *block, const kl_gpu_packing *packing, kl_gpu_sha
                           const kl_step *step) {
     const offsets at = offsets_for(shape);
     char *bytes = block;
-    /* Zeros are padding: rows that cache nothing, empty spans, and readouts that score token 0. */
+    /* Zeros are padding: rows that cache nothing, empty segments and spans, and readouts that score
+     * token 0. */
     memset(bytes, 0, at.pages);
     kl_gpu_row *rows = (void *)(bytes + at.rows);
     const int32_t pages = pack_rows(rows, (void *)(bytes + at.pages), packing->page_size, step);
+    if (shape.segments) pack_segments((void *)(bytes + at.segments), step);
     if (shape.spans)
         pack_spans((void *)(bytes + at.spans), shape.spans, packing, rows, step->row_count);
     pack_query_tiles((void *)(bytes + at.query_tiles), packing, step);

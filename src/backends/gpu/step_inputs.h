@@ -1,8 +1,8 @@
 /* Packs a step into the one block of memory that goes to the device:
  *
- *     readouts, rows, spans, query tiles, page tables, logit edits and masks
+ *     readouts, rows, segments, spans, query tiles, page tables, logit edits and masks
  *
- * The first three have lengths that depend only on the step's kl_gpu_shape, and a graph's shape has
+ * The first four have lengths that depend only on the step's kl_gpu_shape, and a graph's shape has
  * no query tiles, so every address that a graph records stays right from step to step. */
 #ifndef KEEL_GPU_STEP_INPUTS_H
 #define KEEL_GPU_STEP_INPUTS_H
@@ -14,6 +14,7 @@
 /* What is the same for every step of a backend. */
 typedef struct kl_gpu_packing {
     bool hopper;                             /* only `hopper` has spans and query tiles */
+    bool recurrent;                          /* only then are there segments */
     int32_t page_size, group;                /* query heads to a KV head */
     int32_t busy_spans;                      /* how many spans fill the GPU */
     int32_t partial_capacity;                /* splits that cut rows may save */
@@ -23,7 +24,7 @@ typedef struct kl_gpu_packing {
 
 /* At least the step's own counts. The rest is padding. */
 typedef struct kl_gpu_shape {
-    int32_t readouts, rows, spans, query_tiles;
+    int32_t readouts, rows, segments, spans, query_tiles;
 } kl_gpu_shape;
 
 /* The most bytes that a step within those limits packs to. */

@@ -72,6 +72,7 @@ static kl_backend *create_backend(const fixture_model *model, runner_options opt
                     .cpu_isa = "auto",
                     .block_size = FIXTURE_PAGE,
                     .num_blocks = options.pages,
+                    .num_state_slots = 2 * FIXTURE_SEQUENCES,
                     .max_num_seqs = FIXTURE_SEQUENCES,
                     .max_num_batched_tokens = MAX_ROWS,
                     .enforce_eager = options.eager},
@@ -104,6 +105,10 @@ runner runner_create(const fixture_model *model, runner_options options) {
         self.page_tables[i] =
             test_allocate((size_t)KL_CEIL_DIV(model->context, FIXTURE_PAGE), sizeof(int32_t));
     }
+    for (int32_t slot = 0; slot < self.backend->info.num_state_slots; slot++) {
+        keel_error error;
+        assert_ok(self.backend->methods->fill_state(self.backend, slot, 0xff, &error));
+    }
     return self;
 }
 
@@ -121,7 +126,6 @@ static void grow_sequence(runner *self, int32_t sequence, int32_t length) {
         assert_ok(self->backend->methods->fill_page(self->backend, page, 0xff, &error));
         self->page_tables[sequence][self->page_counts[sequence]++] = page;
     }
-    self->lengths[sequence] = length;
 }
 
 /* Never the last token of the vocabulary, so that a test can keep that one for planting. */
@@ -144,11 +148,19 @@ void runner_step(runner *self, const int32_t *counts, int32_t sequences, const k
         if (!count) continue;
         assert_true(step.row_count + count <= MAX_ROWS);
         grow_sequence(self, sequence, first + count);
-        segments[step.segment_count++] =
-            (kl_segment){step.row_count, count, first, self->page_tables[sequence], 0, 0};
+        const int32_t side = self->state_sides[sequence];
+        const int32_t next_side = self->rewinds || (self->steps + sequence) % 2 ? !side : side;
+        segments[step.segment_count++] = (kl_segment){
+            step.row_count,          count, first, self->page_tables[sequence], 2 * sequence + side,
+            2 * sequence + next_side};
+        if (!self->rewinds) {
+            self->lengths[sequence] += count;
+            self->state_sides[sequence] = next_side;
+        }
         for (int32_t i = 0; i < count; i++)
             tokens[step.row_count++] = token_at(self, sequence, first + i);
     }
+    self->steps++;
     keel_error error;
     assert_ok(self->backend->methods->submit(self->backend, &step, &error));
     assert_ok(self->backend->methods->wait(self->backend, &error));

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "backends/gpu/gpu_backend.h"
+#include "backends/gpu/hopper_packing.h"
 #include "backends/gpu/hopper_tiling.h"
 #include "backends/gpu/step_inputs.h"
 #include "base/sizes.h"
@@ -236,14 +237,19 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
     (void)state;
     uint64_t seed = 1;
     for (int i = 0; i < 20000; i++) {
-        const kl_matmul_sizes sizes = {(kl_dtype)(i % KL_FLOAT_TYPE_COUNT),
-                                       128 * test_random_between(&seed, 1, i % 2 ? 60 : 2000),
-                                       128 * test_random_between(&seed, 1, 250),
-                                       test_random_between(&seed, 1, i % 5 ? 70 : 9000)};
+        const kl_dtype dtype = (kl_dtype)(i % KL_DTYPE_COUNT);
+        kl_matmul_arguments sizes = {.outputs =
+                                         128 * test_random_between(&seed, 1, i % 2 ? 60 : 2000)};
+        sizes.inputs = KL_MAX(kl_dtype_block(dtype), 128) * test_random_between(&seed, 1, 250);
+        sizes.rows = test_random_between(&seed, 1, i % 11 ? 70 : 9000);
+        sizes.weights =
+            (kl_gpu_weights){.parts = {{.strip_bytes = kl_hopper_strip_bytes(dtype, sizes.inputs),
+                                        .dtype = (int32_t)dtype}},
+                             .part_count = 1};
         const kl_matmul_choice choice =
-            kl_choose_matmul(sizes, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
-        assert_int_equal(choice.variant->dtype, sizes.dtype);
-        assert_int_equal(sizes.inputs % choice.variant->chunk, 0);
+            kl_choose_matmul(&sizes, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
+        assert_true(kl_variant_takes(choice.variant, dtype));
+        assert_int_equal(sizes.inputs % choice.tiling.chunk, 0);
         assert_in_range(choice.shared_bytes, 1, SHARED_LIMIT);
         assert_in_range(choice.tiling.stages, 2, 32);
         assert_in_range(choice.threads, 96, 512);
@@ -284,8 +290,12 @@ static void test_spans_cover_each_split_once(void **state) {
         .max_model_len = LONGEST, .max_num_seqs = ROWS, .max_num_batched_tokens = ROWS};
     uint64_t seed = 2;
     for (int round = 0; round < 500; round++) {
-        const kl_gpu_packing packing = {true, 16,   4, test_random_between(&seed, 1, 70),
-                                        400,  ROWS, 0, 0};
+        const kl_gpu_packing packing = {.hopper = true,
+                                        .page_size = 16,
+                                        .group = 4,
+                                        .busy_spans = test_random_between(&seed, 1, 70),
+                                        .partial_capacity = 400,
+                                        .readout_capacity = ROWS};
         kl_segment segments[ROWS];
         const int32_t rows = test_random_between(&seed, 1, round % 2 ? 4 : ROWS);
         for (int32_t row = 0; row < rows; row++) {

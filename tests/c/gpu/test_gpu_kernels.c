@@ -23,14 +23,31 @@ static const step_shape STEPS[] = {
 
 enum { POOL_PAGES = 1000, GPUS = 4 };
 
-/* Sizes are layers, hidden, feed-forward, heads, KV heads, head size, vocabulary and context. */
-static const tiny_model MODELS[] = {
-    {"qwen3", KL_BF16, 2, 256, 500, 4, 2, 128, 1300, 1400, true, 1, 0},
-    {"llama", KL_BF16, 2, 100, 370, 9, 1, 40, 333, 1400, false, 2, 0},
-    {"qwen2", KL_F16, 1, 256, 640, 3, 3, 64, 700, 1400, true, 3, 0},
-    {"qwen3", KL_F16, 1, 330, 129, 2, 1, 256, 650, 1400, false, 4, 0},
-    {"qwen3", KL_F32, 2, 70, 400, 6, 2, 146, 97, 1400, true, 5, 0},
-    {"mistral", TINY_MIXED_TYPES, 2, 90, 150, 4, 2, 24, 150, 1400, false, 6, 0},
+static const tiny_model FLOAT_MODELS[] = {
+    {FIXTURE_SHAPE("qwen3", KL_BF16, 2, 256, 500, 4, 2, 128, 1300), .tied = true, .seed = 1},
+    {FIXTURE_SHAPE("llama", KL_BF16, 2, 100, 370, 9, 1, 40, 333), .seed = 2},
+    {FIXTURE_SHAPE("qwen2", KL_F16, 1, 256, 640, 3, 3, 64, 700), .tied = true, .seed = 3},
+    {FIXTURE_SHAPE("qwen3", KL_F16, 1, 330, 129, 2, 1, 256, 650), .seed = 4},
+    {FIXTURE_SHAPE("qwen3", KL_F32, 2, 70, 400, 6, 2, 146, 97), .tied = true, .seed = 5},
+    {FIXTURE_SHAPE("mistral", TINY_MIXED_TYPES, 2, 90, 150, 4, 2, 24, 150), .seed = 6},
+};
+
+static const tiny_model HYBRID_MODELS[] = {
+    {FIXTURE_SHAPE("qwen3_5", KL_BF16, 3, 128, 100, 2, 1, 256, 200),
+     FIXTURE_RECURRENT(2, 64, 1, 2, 128, 128, 4), .seed = 7},
+    {FIXTURE_SHAPE("qwen3_5", TINY_MIXED_TYPES, 2, 74, 139, 6, 2, 22, 211),
+     FIXTURE_RECURRENT(2, 0, 2, 6, 19, 21, 8), .tied = true, .seed = 8},
+    {FIXTURE_SHAPE("qwen3_5", KL_F16, 1, 50, 60, 2, 2, 16, 90),
+     FIXTURE_RECURRENT(2, 4, 1, 1, 150, 40, 1), .seed = 9},
+};
+
+static const tiny_model EXPERT_MODELS[] = {
+    {FIXTURE_SHAPE("qwen3_moe", KL_BF16, 2, 256, 64, 2, 1, 64, 200), FIXTURE_EXPERTS(16, 4, 160, 0),
+     .seed = 10},
+    {FIXTURE_SHAPE("qwen3_moe", TINY_MIXED_TYPES, 2, 40, 64, 2, 1, 20, 90),
+     FIXTURE_EXPERTS(300, 9, 24, 0), .unnormalized_routes = true, .seed = 11},
+    {FIXTURE_SHAPE("qwen3_5_moe", KL_F16, 2, 74, 64, 2, 1, 32, 90),
+     FIXTURE_RECURRENT(2, 8, 1, 3, 16, 24, 4), FIXTURE_EXPERTS(3, 2, 37, 41), .seed = 12},
 };
 
 static void counts_for(int32_t *counts, step_shape step) {
@@ -83,11 +100,30 @@ static int count_wrong_runs(const tiny_model *shape) {
     return wrong;
 }
 
-static void test_every_kernel_equals_the_cpu(void **state) {
-    (void)state;
+static void check_models(const tiny_model *models, size_t count) {
     int wrong = 0;
-    for (size_t i = 0; i < KL_COUNT(MODELS); i++) wrong += count_wrong_runs(&MODELS[i]);
+    for (size_t i = 0; i < count; i++) wrong += count_wrong_runs(&models[i]);
     assert_int_equal(wrong, 0);
+}
+
+static void test_floats_equal_the_cpu(void **state) {
+    (void)state;
+    check_models(FLOAT_MODELS, KL_COUNT(FLOAT_MODELS));
+}
+
+static void test_hybrids_equal_the_cpu(void **state) {
+    (void)state;
+    check_models(HYBRID_MODELS, KL_COUNT(HYBRID_MODELS));
+}
+
+static void test_experts_equal_the_cpu(void **state) {
+    (void)state;
+    check_models(EXPERT_MODELS, KL_COUNT(EXPERT_MODELS));
+}
+
+/* This counts only after all the tests above. */
+static void test_every_kernel_was_launched(void **state) {
+    (void)state;
     assert_int_equal(report_unlaunched_kernels(), 0);
 }
 
@@ -129,7 +165,10 @@ static void test_tensor_cores_follow_their_model(void **state) {
 
 int main(int count, char **arguments) {
     numerics = profile_from_arguments(count, arguments);
-    const struct CMUnitTest steps[] = {cmocka_unit_test(test_every_kernel_equals_the_cpu),
+    const struct CMUnitTest steps[] = {cmocka_unit_test(test_floats_equal_the_cpu),
+                                       cmocka_unit_test(test_hybrids_equal_the_cpu),
+                                       cmocka_unit_test(test_experts_equal_the_cpu),
+                                       cmocka_unit_test(test_every_kernel_was_launched),
                                        cmocka_unit_test(test_nan_spoils_only_later_rows)};
     const struct CMUnitTest cores[] = {cmocka_unit_test(test_tensor_cores_follow_their_model)};
     const int failures = numerics == KL_HOPPER ? cmocka_run_group_tests(cores, NULL, NULL) : 0;

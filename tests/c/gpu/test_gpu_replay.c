@@ -1,5 +1,5 @@
 /* A race between overlapping kernels may spoil only a few steps in a thousand, and only at real
- * sizes. So this repeats whole steps of Qwen3-4B's layers, and holds row 0 to the CPU. */
+ * sizes. So this repeats whole steps of real models' layers, and holds row 0 to the CPU. */
 #include <stdlib.h>
 
 #include "base/sizes.h"
@@ -29,7 +29,6 @@ static void replay(runner *gpu, int32_t sequences, int32_t last_rows, const floa
     for (int round = 0; round < REPLAYS; round++) {
         size_t count;
         float *logits = runner_logits(gpu, counts, sequences, every, &count);
-        for (int32_t i = 0; i < sequences; i++) gpu->lengths[i] -= counts[i];
         if (!first) first = logits;
         assert_same_floats(logits, first, count);
         assert_same_floats(logits, first_row, (size_t)gpu->model->vocabulary);
@@ -38,10 +37,8 @@ static void replay(runner *gpu, int32_t sequences, int32_t last_rows, const floa
     free(first);
 }
 
-static void test_replays_never_differ(void **state) {
-    (void)state;
-    const tiny_model shape = {"qwen3", KL_BF16, 3, 2560, 9728, 32, 8, 128, 2048, 1024, true, 7, 0};
-    fixture_model model = fixture_model_open(&shape);
+static void check_replays(const tiny_model *shape) {
+    fixture_model model = fixture_model_open(shape);
     runner cpu = runner_create(&model, (runner_options){.numerics = numerics, .pages = 1});
     size_t count;
     runner_step(&cpu, (int32_t[]){FIRST_LENGTH}, 1, NULL, 0);
@@ -50,6 +47,7 @@ static void test_replays_never_differ(void **state) {
     for (int eager = 0; eager < 2; eager++) {
         runner gpu = runner_create(&model, (runner_options){true, eager, numerics, 0, POOL_PAGES});
         fill_sequences(&gpu);
+        gpu.rewinds = true;
         static const int32_t SEQUENCES[] = {1, 4, 16, 32, 64, 256};
         for (size_t i = 0; i < KL_COUNT(SEQUENCES); i++) {
             if (numerics == KL_HOPPER || SEQUENCES[i] <= 32)
@@ -62,8 +60,25 @@ static void test_replays_never_differ(void **state) {
     fixture_model_close(&model);
 }
 
+/* Qwen3-4B. */
+static void test_dense_replays(void **state) {
+    (void)state;
+    check_replays(&(tiny_model){FIXTURE_SHAPE("qwen3", KL_BF16, 3, 2560, 9728, 32, 8, 128, 2048),
+                                .tied = true, .seed = 7});
+}
+
+/* Qwen3.5-35B-A3B, with fewer experts. */
+static void test_hybrid_expert_replays(void **state) {
+    (void)state;
+    check_replays(
+        &(tiny_model){FIXTURE_SHAPE("qwen3_5_moe", KL_BF16, 2, 2048, 512, 16, 2, 256, 2048),
+                      FIXTURE_RECURRENT(2, 64, 16, 32, 128, 128, 4),
+                      FIXTURE_EXPERTS(32, 8, 512, 512), .seed = 8});
+}
+
 int main(int count, char **arguments) {
     numerics = profile_from_arguments(count, arguments);
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_replays_never_differ)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_dense_replays),
+                                       cmocka_unit_test(test_hybrid_expert_replays)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,11 +1,12 @@
 /* Indexing and warp-wide sums that kernels of both profiles share. */
 #pragma once
 
-#include "backends/gpu/kernels/arguments.h"
-#include "base/sizes.h"
+#include "backends/gpu/kernels/indices.h"
 
 #define KL_LANE (KL_THREAD % 32)
 #define KL_WARP (KL_THREAD / 32)
+/* In a kernel that gives each thread one element, with a grid of (rows, columns / threads). */
+#define KL_COLUMN (KL_BLOCK_Y * KL_GPU_SIMPLE_THREADS + KL_THREAD)
 
 /* These move in one 16-byte access. */
 typedef struct __attribute__((aligned(16))) kl_four_floats {
@@ -21,9 +22,7 @@ KL_INLINE float kl_swap_floats(float value, int mask) {
 }
 
 KL_INLINE float *kl_element(kl_gpu_buffer buffer, uint32_t row, uint32_t column) {
-    if (!buffer.blocked) return buffer.data + (size_t)row * buffer.stride + column;
-    return buffer.data + (size_t)(row / 8 * 8) * buffer.stride +
-           (column / 16 * 128 + column % 8 * 16 + row % 8 / 2 * 4 + column / 8 % 2 * 2 + row % 2);
+    return buffer.data + kl_element_index(buffer, row, column);
 }
 
 KL_INLINE size_t kl_weight_index(int row, int column, int columns) {
@@ -43,12 +42,6 @@ KL_INLINE void kl_load_weights(float *out, const void *weights, size_t index, in
         const uint16_t half = (uint16_t)(pairs.at[i / 2] >> i % 2 * 16);
         out[i] = dtype == KL_BF16 ? kl_from_bf16(half) : kl_native_from_f16(half);
     }
-}
-
-KL_INLINE size_t kl_staged_index(uint32_t row, uint32_t column, uint32_t rows) {
-    const uint32_t group_rows = KL_MIN(rows, 8U), all_rows = KL_CEIL_DIV(rows, 8U) * group_rows;
-    return (size_t)(column / 64 * all_rows) * 64 + (row / 8 * 8 + column / 8 % 8) * group_rows * 8 +
-           row % 8 * 8 + column % 8;
 }
 
 /* The tile of keys that holds `position`. Its values follow it. */
@@ -73,6 +66,30 @@ KL_INLINE float kl_warp_group_squares(float value) {
 
 KL_INLINE size_t kl_squares_index(int row, int group, int groups) {
     return ((size_t)(row / 8) * groups + group) * 8 + row % 8;
+}
+
+/* For a result without squares. `gain` is the column's, or 1. */
+KL_INLINE void kl_store_result(const kl_gpu_result *result, int row, int column, float value,
+                               float gain) {
+    if (result->out.data) *kl_element(result->out, row, column) = value;
+    if (!result->staged) return;
+    if (result->to_bf16) {
+        ((uint16_t *)result->staged)[kl_staged_index(row, column, result->rows)] =
+            kl_to_bf16(value * gain);
+    } else {
+        ((float *)result->staged)[(size_t)row * result->width + column] = value * gain;
+    }
+}
+
+/* For any result, from a whole warp with neighbouring columns. */
+KL_INLINE void kl_store_warp_result(const kl_gpu_result *result, int row, int column, float value,
+                                    float gain) {
+    kl_store_result(result, row, column, value, gain);
+    if (!result->squares) return;
+    const float squares = kl_warp_group_squares(value);
+    if (column % KL_SQUARES_GROUP) return;
+    result->squares[kl_squares_index(row, column / KL_SQUARES_GROUP,
+                                     result->width / KL_SQUARES_GROUP)] = squares;
 }
 
 /* Finishes the norm of the 8 rows from `first_row` on; lane l gets row l / 4's factor. The lanes

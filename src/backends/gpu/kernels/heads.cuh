@@ -40,20 +40,25 @@ KL_INLINE void kl_load_head(float *mine, kl_gpu_buffer buffer, int row, int head
     }
 }
 
+/* kl_reference_sum_of_squares of a head. Group 2j + lane / 16 is in part j, so folding the parts
+ * folds the upper running sums. */
+KL_INLINE float kl_head_squares(const float *mine, int parts) {
+    float sums[KL_HEAD_PARTS];
+    FOR_UNROLLED (int j = 0; j < parts; j++) sums[j] = kl_warp_group_squares(mine[j]);
+    FOR_UNROLLED (int half = KL_HEAD_PARTS / 2; half; half /= 2) {
+        FOR_UNROLLED (int j = 0; j < half; j++) {
+            if (j + half < parts) sums[j] += sums[j + half];
+        }
+    }
+    return sums[0] + kl_swap_floats(sums[0], 16);
+}
+
 /* `scratch` is a padded head of shared memory that only this warp uses. */
 KL_INLINE void kl_norm_and_rotate(float *mine, float *scratch, const kl_gpu_heads *heads,
                                   const kl_head_factors *factors, int head_size, int parts) {
     if (heads->gain) {
-        /* Group 2j + lane / 16 is in part j, so folding the parts folds the upper running sums. */
-        float sums[KL_HEAD_PARTS];
-        FOR_UNROLLED (int j = 0; j < parts; j++) sums[j] = kl_warp_group_squares(mine[j]);
-        FOR_UNROLLED (int half = KL_HEAD_PARTS / 2; half; half /= 2) {
-            FOR_UNROLLED (int j = 0; j < half; j++) {
-                if (j + half < parts) sums[j] += sums[j + half];
-            }
-        }
-        const float squares = sums[0] + kl_swap_floats(sums[0], 16);
-        const float inverse_rms = kl_inverse_rms(squares, head_size, heads->epsilon);
+        const float inverse_rms =
+            kl_inverse_rms(kl_head_squares(mine, parts), head_size, heads->epsilon);
         FOR_UNROLLED (int j = 0; j < parts; j++) mine[j] = mine[j] * inverse_rms * factors->gain[j];
     }
     FOR_UNROLLED (int j = 0; j < parts; j++) scratch[KL_LANE + 32 * j] = mine[j];

@@ -30,8 +30,24 @@ DEVICE float key_weight(float score, float scale, float exponent) {
     return kl_exp2_coarse(kl_key_exponent(score, scale, exponent));
 }
 
-DEVICE uint16_t *staged_output(const kl_attention_arguments &p, int row, int head, int dimension) {
-    return p.staged + kl_staged_index(row, head * p.head_size + dimension, p.step.row_count);
+DEVICE void write_output(const kl_attention_arguments &p, int row, int column, float value) {
+    if (p.staged) {
+        p.staged[kl_staged_index(row, column, p.step.row_count)] = pack_bf16(value, 0);
+    } else {
+        *kl_element(p.out, row, column) = value;
+    }
+}
+
+// `column` is even.
+DEVICE void write_outputs(const kl_attention_arguments &p, int row, int column, float first,
+                          float second) {
+    if (p.staged) {
+        *(uint32_t *)(p.staged + kl_staged_index(row, column, p.step.row_count)) =
+            pack_bf16(first, second);
+    } else {
+        *kl_element(p.out, row, column) = first;
+        *kl_element(p.out, row, column + 1) = second;
+    }
 }
 
 // The next matmul reads whole multiples of KL_GPU_PADDING. `step` threads share the work.

@@ -259,8 +259,8 @@ struct DecodeAttention {
                     high = kl_fold_in(high, values[i].y, fold);
                 }
             }
-            *(uint32_t *)staged_output(p, span.row, head, dimension) =
-                pack_bf16(low * (1.0F / weight), high * (1.0F / weight));
+            write_outputs(p, span.row, head * p.head_size + dimension, low * (1.0F / weight),
+                          high * (1.0F / weight));
         }
     }
 
@@ -290,7 +290,7 @@ struct DecodeAttention {
         if (span.span_count == 1) {
             const float inverse[2] = {1.0F / total.weight[0], 1.0F / total.weight[1]};
             for_each_value(total, [&](int head, int dimension, float value, int side) {
-                *staged_output(p, span.row, head, dimension) = pack_bf16(value * inverse[side], 0);
+                write_output(p, span.row, head * p.head_size + dimension, value * inverse[side]);
             });
         } else if (is_last_span()) {
             fold_saved_splits();

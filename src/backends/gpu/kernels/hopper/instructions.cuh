@@ -1,6 +1,8 @@
 // The PTX instructions that the `hopper` kernels use. Shared memory is named by 32-bit addresses.
 #pragma once
 
+#include <cuda_bf16.h>
+
 #include "backends/gpu/kernels/common.cuh"
 
 #define DEVICE __device__ __forceinline__
@@ -113,6 +115,19 @@ struct Ring {
 
 // ---- Fragments ----
 
+// Fewer than four bytes are extended with zeros.
+template <int BYTES>
+DEVICE void load_shared(uint32_t *to, uint32_t at) {
+#define LOAD(text, ...) asm volatile("ld.shared." text ";" : __VA_ARGS__ : "r"(at) : "memory")
+    if constexpr (BYTES == 1) LOAD("u8 %0, [%1]", "=r"(to[0]));
+    if constexpr (BYTES == 2) LOAD("u16 %0, [%1]", "=r"(to[0]));
+    if constexpr (BYTES == 4) LOAD("u32 %0, [%1]", "=r"(to[0]));
+    if constexpr (BYTES == 8) LOAD("v2.u32 {%0,%1}, [%2]", "=r"(to[0]), "=r"(to[1]));
+    if constexpr (BYTES == 16)
+        LOAD("v4.u32 {%0,%1,%2,%3}, [%4]", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]));
+#undef LOAD
+}
+
 DEVICE uint4 load_matrices(uint32_t at) {
     uint4 r;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -141,6 +156,27 @@ DEVICE uint32_t pack_bf16(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+// Both BF16 `values` times the low half of `factors` plus its high half, rounded once.
+DEVICE uint32_t scale_and_offset(uint32_t values, uint32_t factors) {
+    const __nv_bfloat162 both = *(const __nv_bfloat162 *)&factors;
+    const __nv_bfloat162 result =
+        __hfma2(*(const __nv_bfloat162 *)&values, __low2bfloat162(both), __high2bfloat162(both));
+    return *(const uint32_t *)&result;
+}
+
+// The bits of `set` where `mask` has ones, and elsewhere those of `clear`.
+DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+    asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(set) : "r"(mask), "r"(clear));
+    return set;
+}
+
+// The value of one of the four lanes that share lane / 4. Unlike __shfl_sync this is not volatile,
+// so equal calls become one.
+DEVICE uint32_t read_from_quad(uint32_t value, int lane) {
+    asm("shfl.sync.idx.b32 %0, %0, %1, 0x1c1f, -1;" : "+r"(value) : "r"(lane));
+    return value;
 }
 
 // ---- Tensor cores ----

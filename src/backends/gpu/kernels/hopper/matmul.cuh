@@ -1,137 +1,145 @@
 // What the two `hopper` matmuls share. In both, one warp runs a strip's chains over the whole of
 // the inputs, so the tiling cannot change a bit, and another warp feeds the ring. A stage holds
-// CHUNK inputs: [strip][CHUNK / 8][16][8] weights, then [CHUNK / 64][group][8][rows][8] inputs.
+// a chunk of inputs: each strip's weights for them, then [chunk / 64][group][8][rows][8] inputs.
 #pragma once
 
-#include "backends/gpu/kernels/hopper/instructions.cuh"
-
-template <int DTYPE>
-constexpr int STEP_BYTES = 16 * KL_GPU_STRIP *(DTYPE == KL_F32 ? 4 : 2); // of a strip
-
-// The BF16 fragment of one step of a strip. This is all that a kernel knows of a stored type.
-template <int DTYPE>
-DEVICE uint4 load_weight_fragment(uint32_t at) {
-    uint32_t pairs[4];
-    if constexpr (DTYPE == KL_F32) {
-        FOR_UNROLLED (int i = 0; i < 4; i++) {
-            float low, high;
-            asm volatile("ld.shared.v2.f32 {%0,%1}, [%2];"
-                         : "=f"(low), "=f"(high)
-                         : "r"(at + i * 256 + KL_LANE * 8)
-                         : "memory");
-            pairs[i] = pack_bf16(low, high);
-        }
-    } else {
-        const uint4 stored = load_matrices(at + KL_LANE * 16);
-        if constexpr (DTYPE == KL_BF16) return stored;
-        const uint32_t halves[4] = {stored.x, stored.y, stored.z, stored.w};
-        FOR_UNROLLED (int i = 0; i < 4; i++) {
-            pairs[i] =
-                pack_bf16(kl_native_from_f16(halves[i]), kl_native_from_f16(halves[i] >> 16));
-        }
-    }
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
-}
+#include "backends/gpu/kernels/hopper/weights.cuh"
 
 // This block's tiles, in order. Blocks that run together share weights and a band of rows.
 struct Tiles {
-    const kl_matmul_tiling &tiling;
-    int all_strips, all_groups, across, down, index = blockIdx.x, first_strip, first_group;
+    const kl_matmul_arguments &p;
+    int all_strips, all_groups, across, down, index = blockIdx.x;
+    int first_strip, first_group, groups, expert = 0;
 
     DEVICE explicit Tiles(const kl_matmul_arguments &p)
-        : tiling(p.tiling), all_strips(p.outputs / KL_GPU_STRIP),
-          all_groups(KL_CEIL_DIV(p.rows, 8)), across(KL_CEIL_DIV(all_strips, tiling.strips)),
-          down(KL_CEIL_DIV(all_groups, tiling.groups)) {
+        : p(p), all_strips(p.outputs / KL_GPU_STRIP), all_groups(KL_CEIL_DIV(p.rows, 8)),
+          across(KL_CEIL_DIV(all_strips, p.tiling.strips)),
+          down(p.experts.tiles ? p.experts.count : KL_CEIL_DIV(all_groups, p.tiling.groups)) {
         locate();
     }
     DEVICE bool done() const {
-        return index >= across * down;
+        return !groups;
     }
     DEVICE void next() {
         index += gridDim.x;
-        if (!done()) locate();
+        locate();
     }
     DEVICE void locate() {
-        const int above = index / (tiling.band * across) * tiling.band,
+        groups = 0;
+        if (index >= across * down) return;
+        if (p.experts.tiles) {
+            const kl_gpu_expert_tile *tile = p.experts.tiles + index / across;
+            first_strip = index % across * p.tiling.strips;
+            expert = __ldcg(&tile->expert);
+            first_group = __ldcg(&tile->first_group);
+            groups = __ldcg(&tile->group_count);
+            return;
+        }
+        const int above = index / (p.tiling.band * across) * p.tiling.band,
                   within = index - above * across;
-        const int height = min(tiling.band, down - above);
-        first_strip = within / height * tiling.strips;
-        first_group = (above + within % height) * tiling.groups;
+        const int height = min(p.tiling.band, down - above);
+        first_strip = within / height * p.tiling.strips;
+        first_group = (above + within % height) * p.tiling.groups;
+        groups = min(p.tiling.groups, all_groups - first_group);
     }
 };
 
-template <int DTYPE, int CHUNK>
+DEVICE int part_of(const kl_matmul_arguments &p, int strip) {
+    int part = 0;
+    FOR_UNROLLED (int i = 1; i < KL_GPU_MAX_PARTS; i++)
+        part += i < p.weights.part_count && strip >= p.weights.parts[i].first_strip;
+    return part;
+}
+
 struct Stage {
-    static constexpr int STRIP_BYTES = CHUNK / 16 * STEP_BYTES<DTYPE>;
     int group_bytes, inputs_offset, panel_bytes, bytes; // a panel is 64 inputs of every group
 
     DEVICE explicit Stage(const kl_matmul_arguments &p)
-        : group_bytes(min(p.rows, 8) * 128), inputs_offset(p.tiling.strips * STRIP_BYTES),
+        : group_bytes(min(p.rows, 8) * 128), inputs_offset(p.tiling.strips * p.tiling.strip_bytes),
           panel_bytes(p.tiling.groups * group_bytes),
-          bytes(inputs_offset + CHUNK / 64 * panel_bytes) {
+          bytes(inputs_offset + p.tiling.chunk / 64 * panel_bytes) {
     }
 };
 
 // A feeding warp's place in its work. A warp issues its copies one after another, too slowly for
-// the wide kernel, so WARPS of them may take every WARPS-th strip and panel each.
-template <int DTYPE, int CHUNK, int WARPS>
+// the wide kernel, so WARPS of them may take every WARPS-th strip and panel each. A lane follows
+// one strip and one panel.
+template <int WARPS>
 struct Feed {
     const kl_matmul_arguments &p;
-    const Stage<DTYPE, CHUNK> stage;
-    const int part, piece;
+    const Stage stage;
+    const int piece, panels;
     Tiles tiles;
     Ring ring;
-    int chunk = 0;
+    const char *weights, *inputs;
+    int header_bytes, code_bytes, input_bytes; // this lane's, for one stage
+    int all_header_bytes, all_other_bytes;     // the warp's
+    int done;
 
-    DEVICE Feed(const kl_matmul_arguments &p, int part)
-        : p(p), stage(p), part(part), piece(KL_LANE * WARPS + part), tiles(p),
+    DEVICE Feed(const kl_matmul_arguments &p, int warp)
+        : p(p), stage(p), piece(KL_LANE * WARPS + warp), panels(p.tiling.chunk / 64), tiles(p),
           ring(p.tiling.stages, stage.bytes) {
+        start_tile();
     }
-    DEVICE int share_of(int pieces) const {
-        return (pieces + WARPS - 1 - part) / WARPS;
+    DEVICE void start_tile() {
+        if (tiles.done()) return;
+        const int strip = tiles.first_strip + piece, index = part_of(p, strip);
+        const kl_gpu_part part = p.weights.parts[index];
+        const bool has_strip = piece < p.tiling.strips && strip < tiles.all_strips;
+        weights = p.weights.data + tiles.expert * p.weights.expert_bytes + part.offset +
+                  (size_t)(strip - part.first_strip) * part.strip_bytes;
+        header_bytes = has_strip ? p.tiling.header_bytes[index] : 0;
+        code_bytes = has_strip ? p.tiling.code_bytes[index] : 0;
+        // If the tile has every row, a stage's panels are adjacent and go in one copy.
+        const bool whole = tiles.groups == tiles.all_groups && tiles.groups == p.tiling.groups;
+        inputs = (const char *)p.in +
+                 (size_t)(piece * tiles.all_groups + tiles.first_group) * stage.group_bytes;
+        input_bytes =
+            tiles.groups * stage.group_bytes * (whole ? (piece ? 0 : panels) : piece < panels);
+        all_header_bytes = __reduce_add_sync(~0U, header_bytes);
+        all_other_bytes = __reduce_add_sync(~0U, code_bytes + input_bytes);
+        done = 0;
     }
-    // If the tile has every row, a stage's panels are adjacent and go in one copy.
-    DEVICE int input_copies() const {
-        return p.tiling.groups == tiles.all_groups ? 1 : CHUNK / 64;
+    DEVICE bool starts_unit() const {
+        return (done & p.tiling.unit - 1) == 0;
     }
-    DEVICE int input_bytes() const {
-        const int groups = min(p.tiling.groups, tiles.all_groups - tiles.first_group);
-        return groups * stage.group_bytes * (input_copies() == 1 ? CHUNK / 64 : 1);
+    DEVICE int weight_bytes() const {
+        return code_bytes + (starts_unit() ? header_bytes : 0);
     }
     DEVICE void load_weights() const {
-        const int strips = min(p.tiling.strips, tiles.all_strips - tiles.first_strip);
-        ring.begin_fill(share_of(strips) * stage.STRIP_BYTES +
-                        share_of(input_copies()) * input_bytes());
-        if (piece >= strips) return;
-        const size_t index = (size_t)(tiles.first_strip + piece) * (p.inputs / CHUNK) + chunk;
-        bulk_copy(ring.data() + piece * stage.STRIP_BYTES,
-                  (const char *)p.weights + index * stage.STRIP_BYTES, stage.STRIP_BYTES,
-                  ring.filled(), cache_policy(tiles.down == 1));
+        const int bytes = weight_bytes();
+        ring.begin_fill(all_other_bytes + (starts_unit() ? all_header_bytes : 0));
+        if (!bytes) return;
+        bulk_copy(ring.data() + piece * p.tiling.strip_bytes, weights, bytes, ring.filled(),
+                  cache_policy(p.experts.tiles ? p.tiling.groups <= 4 : tiles.down == 1));
     }
     DEVICE void load_inputs() const {
-        if (piece >= input_copies()) return;
-        const size_t group =
-            (size_t)(chunk * (CHUNK / 64) + piece) * tiles.all_groups + tiles.first_group;
+        if (!input_bytes) return;
         bulk_copy(ring.data() + stage.inputs_offset + piece * stage.panel_bytes,
-                  (const char *)p.in + group * stage.group_bytes, input_bytes(), ring.filled(),
-                  cache_policy(false));
+                  inputs + (size_t)(done / 64 * tiles.all_groups) * stage.group_bytes, input_bytes,
+                  ring.filled(), cache_policy(false));
     }
     DEVICE void advance() {
         ring.advance();
-        if (++chunk == p.inputs / CHUNK) chunk = 0, tiles.next();
+        weights += weight_bytes();
+        done += p.tiling.chunk;
+        if (done == p.inputs) tiles.next(), start_tile();
     }
 };
 
 // Fills the ring with weights while earlier kernels still run.
-template <int DTYPE, int CHUNK, int WARPS>
-DEVICE void feed_ring(const kl_matmul_arguments &p, int part) {
-    Feed<DTYPE, CHUNK, WARPS> feed(p, part), late = feed;
+template <int WARPS>
+DEVICE void feed_ring(const kl_matmul_arguments &p, int warp) {
     int early = 0;
-    for (; early < p.tiling.stages && !feed.tiles.done(); early++, feed.advance())
-        feed.load_weights();
+    for (Feed<WARPS> ahead(p, warp); early < p.tiling.stages && !ahead.tiles.done();
+         early++, ahead.advance())
+        ahead.load_weights();
+    Feed<WARPS> feed(p, warp);
     kl_wait_for_previous_kernel();
-    for (; early; early--, late.advance()) late.load_inputs();
-    for (; !feed.tiles.done(); feed.advance()) feed.load_weights(), feed.load_inputs();
+    for (; !feed.tiles.done(); early--, feed.advance()) {
+        if (early <= 0) feed.load_weights();
+        feed.load_inputs();
+    }
     for (int i = blockIdx.x + feed.piece * gridDim.x; i < p.prefetch.count;
          i += 32 * WARPS * gridDim.x) {
         prefetch_l2(p.prefetch.first + (size_t)i * p.prefetch.stride, p.prefetch.bytes);
@@ -153,19 +161,21 @@ DEVICE float swiglu(float gate, float up) {
 // change nothing.
 struct Epilogue {
     const kl_matmul_arguments &p;
-    int groups; // that exist, from the first on
+    int groups; // of the tile, from the first on
     bool stages_row;
     float bias[2], gain[2], *out, *squares;
+    const float2 *given_factors;
     uint32_t *staged;
 
-    DEVICE Epilogue(const kl_matmul_arguments &p, int strip, int first_group)
-        : p(p), groups(KL_CEIL_DIV(p.rows, 8) - first_group), stages_row(KL_LANE / 4 < p.rows) {
+    DEVICE Epilogue(const kl_matmul_arguments &p, int strip, int first_group, int groups)
+        : p(p), groups(groups), stages_row(KL_LANE / 4 < p.rows) {
         const int output = strip * KL_GPU_STRIP + KL_LANE / 4, row = first_row(first_group);
         FOR_UNROLLED (int i = 0; i < 2; i++) {
             bias[i] = p.bias ? p.bias[output + 8 * i] : -0.0F;
             gain[i] = p.next_gain ? p.next_gain[output + 8 * i] : 1.0F;
         }
         out = kl_element(p.out, row, output);
+        given_factors = (const float2 *)(p.inverse_rms + row);
         squares = p.next_squares +
                   kl_squares_index(row + KL_LANE / 4 % 2, strip, p.outputs / KL_GPU_STRIP);
         const int column = strip * (p.out.data ? KL_GPU_STRIP : KL_GPU_STRIP / 2);
@@ -181,6 +191,10 @@ struct Epilogue {
     DEVICE float4 load_residual(int group) const {
         const float4 nothing = {-0.0F, -0.0F, -0.0F, -0.0F};
         return p.adds_to_output && group < groups ? __ldcg((const float4 *)out_of(group)) : nothing;
+    }
+    // inverse_rms has room for the rows of a whole tile.
+    DEVICE float2 load_inverse_rms(int group) const {
+        return p.inverse_rms ? __ldcg(given_factors + 4 * group) : float2{1, 1};
     }
     DEVICE float product(const float *sums, float2 inverse_rms, int i) const {
         return sums[i] * (i % 2 ? inverse_rms.y : inverse_rms.x) + bias[i / 2];

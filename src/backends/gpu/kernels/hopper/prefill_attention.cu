@@ -147,8 +147,9 @@ struct PrefillAttention {
             FOR_UNROLLED (int i = 0; i < WIDTH / 8; i++) {
                 const int dimension = first_dimension + i * 8 + KL_LANE % 4 * 2;
                 if (dimension >= p.head_size) continue;
-                *(uint32_t *)staged_output(p, row, head, dimension) = pack_bf16(
-                    values[4 * i + 2 * side] * inverse, values[4 * i + 2 * side + 1] * inverse);
+                write_outputs(p, row, head * p.head_size + dimension,
+                              values[4 * i + 2 * side] * inverse,
+                              values[4 * i + 2 * side + 1] * inverse);
             }
             if (head == 0 && first_dimension == 0) zero_staged_padding(p, row, KL_LANE % 4, 4);
         }

@@ -33,7 +33,7 @@ KL_INLINE void chain_run(const kl_matmul_arguments *p, thin_shared *shared, int 
 #pragma unroll 4
     for (int block = 0; block < KL_MATMUL_RUN / 8; block++) {
         float weights[8];
-        kl_load_weights(weights, p->weights, first + block * 8 * KL_GPU_STRIP, dtype);
+        kl_load_weights(weights, p->weights.data, first + block * 8 * KL_GPU_STRIP, dtype);
         FOR_UNROLLED (int r = 0; r < rows; r++) {
             const kl_four_floats x[2] = {in[r][2 * block], in[r][2 * block + 1]};
             FOR_UNROLLED (int i = 0; i < 8; i++)
@@ -85,7 +85,7 @@ KL_INLINE slice_share load_share(const kl_matmul_arguments *p, int column, int d
     const int output = KL_BLOCK_X * KL_GPU_PADDING + KL_THREAD % KL_GPU_PADDING;
     const size_t index =
         kl_weight_index(output, column + KL_THREAD / KL_GPU_PADDING * 8, p->inputs);
-    kl_load_weights(share.weights, p->weights, index, dtype);
+    kl_load_weights(share.weights, p->weights.data, index, dtype);
     const int row =
         KL_MIN(KL_BLOCK_Y * KL_GPU_BROAD_ROWS + KL_THREAD % KL_GPU_BROAD_ROWS, p->rows - 1);
     const float *in = (const float *)p->in + (size_t)row * p->in_stride + column;

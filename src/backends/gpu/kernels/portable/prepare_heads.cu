@@ -52,7 +52,7 @@ KL_INLINE void cache_key_and_value(const kl_attention_arguments *p, kl_gpu_row r
 
 KL_INLINE void prepare_heads(const kl_attention_arguments *p, float *scratch, int parts) {
     kl_let_next_kernel_start();
-    const kl_gpu_row nothing = {0, 0, KL_ROW_PADDING, 0};
+    const kl_gpu_row nothing = {0, 0, KL_ROW_PADDING, 0, 0};
     const kl_gpu_row row = KL_ROW < p->step.row_count ? p->step.rows[KL_ROW] : nothing;
     if (row.role == KL_ROW_PADDING || (p->narrow_queries && row.role == KL_ROW_ALONE)) {
         kl_wait_for_previous_kernel();

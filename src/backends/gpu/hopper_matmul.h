@@ -1,0 +1,14 @@
+/* The `hopper` matmuls. */
+#ifndef KEEL_GPU_HOPPER_MATMUL_H
+#define KEEL_GPU_HOPPER_MATMUL_H
+
+#include "backends/gpu/hopper_tiling.h"
+#include "backends/gpu/matmuls.h"
+
+typedef struct kl_hopper_kernels {
+    kl_gpu_kernel *embed, *matmuls[KL_MAX_MATMUL_VARIANTS];
+} kl_hopper_kernels;
+
+extern const kl_gpu_matmuls kl_hopper_matmuls;
+
+#endif

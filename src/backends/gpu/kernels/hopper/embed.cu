@@ -1,0 +1,56 @@
+// The exact rows of a quantized embedding, from the layout that a tied head multiplies by. It is a
+// step's first kernel, with a thread for each element.
+#include "backends/gpu/kernels/common.cuh"
+#include "backends/gpu/kernels/hopper/fragments.h"
+
+static __constant__ uint8_t LEVELS[] = KL_LEVEL_TABLE;
+
+struct Place {
+    kl_quantization form;
+    kl_fragment_layout layout;
+    const uint8_t *header;
+    int first_lane, side, column;
+
+    // The scale (0) or the min (1).
+    __device__ float factor(int which) const {
+        const int group = column / form.group, lane = first_lane + group % 4;
+        const float unit = kl_native_from_f16(
+            *(const uint16_t *)(header + kl_unit_offset(layout, lane, side, which)));
+        if (!form.scale_bits) return unit;
+        const int bit = kl_string_index(layout, side, which, group) * form.scale_bits;
+        const int low = header[kl_string_offset(layout, lane, bit / 8)];
+        const int high = header[kl_string_offset(layout, lane, (bit + form.scale_bits - 1) / 8)];
+        const int code = (low | high << 8) >> bit % 8 & (1 << form.scale_bits) - 1;
+        return unit * (float)(code - (which ? 0 : form.scale_zero));
+    }
+    __device__ int bits_in(const uint8_t *plane, int bits) const {
+        const int lane = first_lane + column % 8 / 2, field = column % KL_SLICE / 16 * 2 + side;
+        const int byte =
+            plane[kl_field_offset(bits, lane, field) + column % 2 * 2 + column / 8 % 2];
+        return byte >> kl_field_shift(bits, field) & (1 << bits) - 1;
+    }
+    __device__ int level() const {
+        const uint8_t *slice =
+            header + layout.header_bytes + column / KL_SLICE * layout.slice_bytes;
+        int code = bits_in(slice, layout.low_bits);
+        if (layout.high_bits)
+            code |= bits_in(slice + 2 * KL_SLICE * layout.low_bits, layout.high_bits)
+                    << layout.low_bits;
+        return form.has_table ? LEVELS[code] : code;
+    }
+};
+
+KL_KERNEL(KL_GPU_SIMPLE_THREADS) hopper_embed(const kl_embed_arguments p) {
+    kl_let_next_kernel_start();
+    const kl_fragment_layout layout = kl_fragment_layout_of(p.form);
+    const int token = p.rows[KL_BLOCK_X].token;
+    const int unit_bytes = layout.header_bytes + layout.unit / KL_SLICE * layout.slice_bytes;
+    const char *header = p.table.data +
+                         (size_t)(token / KL_GPU_STRIP) * p.table.parts[0].strip_bytes +
+                         KL_COLUMN / layout.unit * unit_bytes;
+    const Place place = {p.form,        layout,        (const uint8_t *)header,
+                         token % 8 * 4, token / 8 % 2, KL_COLUMN % layout.unit};
+    *kl_element(p.out, KL_BLOCK_X, KL_COLUMN) =
+        place.factor(0) * (float)(place.level() - p.form.level_zero) -
+        (p.form.has_min ? place.factor(1) : 0.0F);
+}
