@@ -14,3 +14,6 @@ target_link_libraries(keel PRIVATE PkgConfig::libcurl)
 target_sources(keel PRIVATE evidence.c probe.c probe_command.c probe_reply.c probe_server.c
   probe_url.c)
 target_link_libraries(keel PRIVATE keel_verify)
+
+# keel trace, keel diff and keel gate
+target_sources(keel PRIVATE diff.c gate.c gate_record.c trace.c)

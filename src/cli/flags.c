@@ -215,7 +215,12 @@ void parse_arguments(const command_syntax *syntax, int argc, char **argv, const 
     }
     for (; count < MAX_OPERANDS && syntax->operands[count]; count++) {
         const char *name = syntax->operands[count];
-        if (name[0] != '[') exit_with_mistake(syntax, "%s is missing", name);
         operands[count] = NULL;
+        if (name[0] == '[') continue;
+        /* An optional operand gives way to a required one after it. */
+        bool can_shift = count && syntax->operands[count - 1][0] == '[' && operands[count - 1];
+        if (!can_shift) exit_with_mistake(syntax, "%s is missing", name);
+        operands[count] = operands[count - 1];
+        operands[count - 1] = NULL;
     }
 }

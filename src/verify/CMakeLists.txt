@@ -15,3 +15,8 @@ target_sources(keel_verify PRIVATE receipt.c receipt_machine.c receipt_pair.c re
 # The probe. The Makefile builds llama_adapter.c, against the user's llama.cpp.
 target_sources(keel_verify PRIVATE probe_compare.c probe_describe.c probe_distance.c probe_keel.c
   probe_llama.c probe_plan.c probe_prompts.c probe_record.c probe_rows.c probe_verdict.c)
+
+# keel trace, keel diff and keel gate
+target_sources(keel_verify PRIVATE anchor.c anchor_diff.c anchor_foreign.c case_run.c gate_check.c
+  gate_record.c gate_reference.c gate_report.c gate_verdict.c heat_map.c npy.c npz.c oracle.c
+  trace.c trace_compare.c trace_diff.c trace_file.c whole_file.c)

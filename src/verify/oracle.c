@@ -1,0 +1,84 @@
+#include "verify/oracle.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Well above what rounding alone does; docs/gate.md has the measurements. */
+static const float FINE_TOLERANCE = 0.05F, COARSE_TOLERANCE = 1;
+
+float oracle_default_tolerance(const keel_model *model, const char *numerics) {
+    bool coarse = strcmp(numerics, "portable") != 0;
+    const keel_tensor_info *tensor;
+    for (size_t i = 0; (tensor = keel_model_get_tensor(model, i)); i++) {
+        coarse = coarse || strchr(tensor->type, 'Q');
+    }
+    return coarse ? COARSE_TOLERANCE : FINE_TOLERANCE;
+}
+
+/* A token that the oracle does not list is at most as likely as the last that it does. */
+static void compare_token(oracle_error *worst, size_t position, keel_token_logprob ours) {
+    const scored_token *theirs = token_at(worst->scores, position);
+    float logprob;
+    const float nats = find_logprob(theirs, ours.token, &logprob)
+                           ? fabsf(ours.logprob - logprob)
+                           : ours.logprob - theirs->top[theirs->top_count - 1].logprob;
+    if (nats <= worst->nats) return;
+    worst->nats = isnan(nats) ? INFINITY : nats;
+    worst->position = position;
+    worst->token = ours.token;
+}
+
+static size_t positions_in_common(const buffer *a, const buffer *b) {
+    const size_t parting = first_token_difference(a, b);
+    if (parting == NOWHERE) return token_count(a);
+    return token_at(a, parting) && token_at(b, parting) ? parting + 1 : parting;
+}
+
+oracle_error oracle_compare(const anchor *oracle, const buffer *prompt, const buffer *tokens) {
+    oracle_error worst = {0};
+    for (size_t i = 0; i < case_count(oracle); i++) {
+        const anchor_case *candidate = case_at(oracle, i);
+        if (!same_bytes(&candidate->prompt, prompt)) continue;
+        const size_t covered = positions_in_common(&candidate->tokens, tokens);
+        if (covered > worst.covered) {
+            worst = (oracle_error){.scores = &candidate->tokens, .covered = covered};
+        }
+    }
+    for (size_t position = 0; position < worst.covered; position++) {
+        const scored_token *ours = token_at(tokens, position);
+        if (!ours->top_count) continue;
+        compare_token(&worst, position, (keel_token_logprob){ours->token, ours->logprob});
+        for (int32_t i = 0; i < ours->top_count; i++) compare_token(&worst, position, ours->top[i]);
+    }
+    return worst;
+}
+
+void oracle_describe(buffer *text, const char *owner, size_t case_index, const oracle_error *error,
+                     float tolerance) {
+    buffer_format(text,
+                  "At case %zu, position %zu, %s logprob of token %d is %.3g nat from the "
+                  "oracle's; rounding explains %g.\n",
+                  case_index, error->position, owner, error->token, (double)error->nats,
+                  (double)tolerance);
+}
+
+void write_shell_word(buffer *text, const char *word) {
+    static const char PLAIN[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./:@+,";
+    if (word[0] && !word[strspn(word, PLAIN)]) {
+        buffer_format(text, " %s", word);
+        return;
+    }
+    buffer_text(text, " '");
+    for (; *word; word++) {
+        buffer_format(text, *word == '\'' ? "'\\%c'" : "%c", *word);
+    }
+    buffer_text(text, "'");
+}
+
+void oracle_write_command(buffer *text, const char *model, const char *anchor_path) {
+    buffer_text(text, "python scripts/oracle.py score");
+    write_shell_word(text, model);
+    write_shell_word(text, anchor_path);
+    buffer_text(text, " oracle.json");
+}
