@@ -7,18 +7,16 @@
 #include "backends/cpu/kernels/integer_products.h"
 #include "backends/cpu/kernels/totals.h"
 
-enum { INTEGER_TILE_HEIGHT = 4, MOST_UNPACKING_ROWS = 2 * INTEGER_TILE_HEIGHT - 1 };
+enum {
+    INTEGER_HEIGHT = 4,       /* of a tile; the rows left over go one by one */
+    FEWEST_SHARING_ROWS = 12, /* that gain from unpacking a run for all of them */
+    AHEAD_BYTES = 4096
+};
 
 /* One group's factors for each half of a panel. */
 typedef struct group_scales {
-    vec scale[2], min[2];
+    vec scale[2], minus_min[2];
 } group_scales;
-
-/* Weights to fetch from memory meanwhile. */
-typedef struct fetcher {
-    const unsigned char *next;
-    size_t step; /* the bytes for each slice that a tile multiplies */
-} fetcher;
 
 /* All of a block's rows times one span of one panel. */
 typedef struct span_product {
@@ -27,7 +25,8 @@ typedef struct span_product {
     int32_t column, columns;
     float *totals;    /* [rows][PANEL] */
     vec_bits *levels; /* room for an unpacked run */
-    fetcher fetch;
+    const unsigned char *upcoming;
+    size_t upcoming_step;
 } span_product;
 
 /* Some rows times one run of one panel. */
@@ -37,6 +36,9 @@ typedef struct integer_tile {
     const unsigned char *inputs;
     float *totals;
     int32_t slices;
+    /* Weights to fetch from memory meanwhile: `upcoming_step` bytes for each slice. */
+    const unsigned char *upcoming;
+    size_t upcoming_step;
 } integer_tile;
 
 /* What the compiler specializes a tile for. */
@@ -46,16 +48,34 @@ typedef struct tile_kind {
     bool is_unpacked;
 } tile_kind;
 
-typedef vec_bits integer_sums[INTEGER_TILE_HEIGHT][2];
+typedef vec_bits integer_sums[INTEGER_HEIGHT][2];
 
 SPECIALIZED const staged_slice *input_of(const integer_tile *work, int32_t row, tile_kind kind) {
     return (const staged_slice *)(work->inputs +
                                   (size_t)row * RUN_SLICES * staged_slice_bytes(kind.form));
 }
 
+/* Spread over the quads, or memory would idle between bursts. Tiles over an unpacked run are many,
+ * so each fetches only a part. */
+SPECIALIZED void fetch_for_quad(const integer_tile *work, int32_t quad, tile_kind kind) {
+    const int32_t lines =
+        KL_CEIL_DIV(run_bytes(kind.form) / RUN_SLICES, KL_CACHE_LINE * (kind.is_unpacked ? 4 : 1));
+    const int32_t end = (quad + 1) * lines / SLICE_QUADS;
+    UNROLL
+    for (int32_t line = quad * lines / SLICE_QUADS; line < end; line++) {
+        if (kind.is_unpacked) {
+            PREFETCH_FAR(work->upcoming, line * KL_CACHE_LINE);
+        } else {
+            PREFETCH_NEAR(work->upcoming, line * KL_CACHE_LINE);
+        }
+    }
+    __asm__ volatile(""); /* keeps the compiler from bunching them again */
+}
+
 SPECIALIZED void add_quad(integer_sums sums, const integer_tile *work, int32_t quad,
                           tile_kind kind) {
     const kl_quantization form = kind.form;
+    fetch_for_quad(work, quad, kind);
     UNROLL
     for (int32_t part = 0; part < part_count(form); part++) {
         vec_bits levels[2];
@@ -109,23 +129,22 @@ SPECIALIZED void add_group(vec (*chains)[2], const integer_tile *work, int32_t g
             vec chain = v_fma(__builtin_convertvector((vec_whole)products[row][half], vec),
                               scales->scale[half] * input->step, chains[row][half]);
             if (kind.form.has_min)
-                chain = v_fma(-scales->min[half], v_splat(input->sums[group]), chain);
+                chain = v_fma(scales->minus_min[half], v_splat(input->sums[group]), chain);
             chains[row][half] = chain;
         }
     }
 }
 
-SPECIALIZED void multiply_tile(integer_tile work, fetcher *fetch, tile_kind kind) {
+SPECIALIZED void multiply_tile(integer_tile work, tile_kind kind) {
     const kl_quantization form = kind.form;
-    vec chains[INTEGER_TILE_HEIGHT][2] = {0};
+    vec chains[INTEGER_HEIGHT][2] = {0};
     for (int32_t slice = 0; slice < work.slices; slice++) {
-        for (size_t i = 0; i < fetch->step; i += KL_CACHE_LINE) PREFETCH_FAR(fetch->next, i);
-        fetch->next += fetch->step;
         UNROLL
         for (int32_t group = 0; group < SLICE / form.group; group++) {
             add_group(chains, &work, group, kind);
         }
         work.weights += kind.is_unpacked ? SLICE_QUADS * part_count(form) * 2 : slice_stride(form);
+        work.upcoming += work.upcoming_step;
         work.scales += SLICE / form.group;
         work.inputs += staged_slice_bytes(form);
     }
@@ -153,27 +172,27 @@ SPECIALIZED void unpack_run(vec_bits *out, const integer_tile *work, kl_quantiza
 }
 
 /* Takes as many tiles of one kind as the rows allow, and gives the number of rows that are left. */
-SPECIALIZED int32_t multiply_tiles(integer_tile *work, int32_t rows, fetcher *fetch,
-                                   tile_kind kind) {
+SPECIALIZED int32_t multiply_tiles(integer_tile *work, int32_t rows, tile_kind kind) {
     for (; rows >= kind.height; rows -= kind.height) {
-        multiply_tile(*work, fetch, kind);
+        multiply_tile(*work, kind);
         work->inputs += (size_t)kind.height * RUN_SLICES * staged_slice_bytes(kind.form);
         work->totals += kind.height * PANEL;
+        work->upcoming += RUN_SLICES * work->upcoming_step;
     }
     return rows;
 }
 
-SPECIALIZED void multiply_run(integer_tile work, int32_t rows, vec_bits *levels, fetcher *fetch,
+SPECIALIZED void multiply_run(integer_tile work, int32_t rows, vec_bits *levels,
                               kl_quantization form) {
-    if (rows > MOST_UNPACKING_ROWS) {
+    if (rows >= FEWEST_SHARING_ROWS) {
         const vec_bits *codes = work.weights;
         unpack_run(levels, &work, form);
         work.weights = levels;
-        rows = multiply_tiles(&work, rows, fetch, (tile_kind){form, INTEGER_TILE_HEIGHT, true});
+        rows = multiply_tiles(&work, rows, (tile_kind){form, INTEGER_HEIGHT, true});
         work.weights = codes;
     }
-    rows = multiply_tiles(&work, rows, fetch, (tile_kind){form, INTEGER_TILE_HEIGHT, false});
-    multiply_tiles(&work, rows, fetch, (tile_kind){form, 1, false});
+    rows = multiply_tiles(&work, rows, (tile_kind){form, INTEGER_HEIGHT, false});
+    multiply_tiles(&work, rows, (tile_kind){form, 1, false});
 }
 
 SPECIALIZED void read_scales(group_scales *out, const span_product *span, kl_quantization form) {
@@ -185,7 +204,7 @@ SPECIALIZED void read_scales(group_scales *out, const span_product *span, kl_qua
             UNROLL
             for (int32_t half = 0; half < 2; half++) {
                 out->scale[half] = read_scale(block, i, half, form);
-                if (form.has_min) out->min[half] = read_min(block, i, half, form);
+                if (form.has_min) out->minus_min[half] = read_minus_min(block, i, half, form);
             }
         }
     }
@@ -201,8 +220,10 @@ SPECIALIZED void multiply_span(span_product span, kl_quantization form) {
             .scales = scales + done / form.group,
             .inputs = staged_slices(block->input, block->first_row, span.column + done, form),
             .totals = span.totals,
+            .upcoming = span.upcoming + done / KL_MATMUL_RUN * run_bytes(form),
+            .upcoming_step = span.upcoming_step,
             .slices = KL_MIN(KL_MATMUL_RUN, span.columns - done) / SLICE};
-        multiply_run(work, block->row_count, span.levels, &span.fetch, form);
+        multiply_run(work, block->row_count, span.levels, form);
     }
 }
 
@@ -218,40 +239,65 @@ static void (*const MULTIPLY_SPAN[KL_DTYPE_COUNT])(const span_product *) = {
     KL_QUANTIZED_TYPES(ENTRY)};
 #undef ENTRY
 
+/* The kernels' view of one block. */
+typedef struct span_grid {
+    const unsigned char *weights;
+    size_t panel_bytes, span_bytes;
+    int32_t panels, spans;
+    bool is_by_panel;
+} span_grid;
+
+typedef struct span_place {
+    int32_t panel, span;
+} span_place;
+
 /* A few rows read the weights in the order of memory. Many rows keep one span of their inputs in
- * the second-level cache while each panel goes over it. */
+ * the second-level cache while each panel goes over it. Past the end comes the next block. */
+static span_place place_after(const span_grid *grid, span_place place) {
+    const bool is_last_span = place.span + 1 == grid->spans;
+    if (grid->is_by_panel) {
+        return is_last_span ? (span_place){place.panel + 1, 0}
+                            : (span_place){place.panel, place.span + 1};
+    }
+    if (place.panel + 1 < grid->panels) return (span_place){place.panel + 1, place.span};
+    return is_last_span ? (span_place){grid->panels, 0} : (span_place){0, place.span + 1};
+}
+
+static const unsigned char *weights_at(const span_grid *grid, span_place place) {
+    return grid->weights + (size_t)place.panel * grid->panel_bytes +
+           (size_t)place.span * grid->span_bytes;
+}
+
 static void multiply_quantized(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
     const kl_tensor *weight = block->op->weight;
-    const int32_t rows = block->row_count, panels = KL_CEIL_DIV(block->output_count, PANEL);
-    const int32_t spans = KL_CEIL_DIV(weight->columns, SPAN);
+    const int32_t rows = block->row_count;
     const size_t panel_bytes = kl_panel_bytes(weight, PANEL);
-    const size_t span_bytes = PANEL * kl_dtype_bytes(weight->dtype, SPAN);
-    const unsigned char *first = block->packed;
-    first += (size_t)(block->first_output / PANEL) * panel_bytes;
-    const size_t fetches =
-        (size_t)(rows / INTEGER_TILE_HEIGHT + rows % INTEGER_TILE_HEIGHT) * (SPAN / SLICE);
+    const span_grid grid = {.weights = (const unsigned char *)block->packed +
+                                       (size_t)(block->first_output / PANEL) * panel_bytes,
+                            .panel_bytes = panel_bytes,
+                            .span_bytes = PANEL * kl_dtype_bytes(weight->dtype, SPAN),
+                            .panels = KL_CEIL_DIV(block->output_count, PANEL),
+                            .spans = KL_CEIL_DIV(weight->columns, SPAN),
+                            .is_by_panel = rows < FEWEST_SHARING_ROWS};
+    const size_t slices = (size_t)(rows / INTEGER_HEIGHT + rows % INTEGER_HEIGHT) * (SPAN / SLICE);
+    /* The scales of small blocks lie all through a span, and are read first. */
+    const size_t ahead = AHEAD_BYTES + (kl_dtype_block(weight->dtype) < SPAN ? grid.span_bytes : 0);
     span_product work = {.block = block,
                          .levels = (vec_bits *)scratch->widened,
-                         .fetch.step = KL_CEIL_DIV(span_bytes, fetches)};
-    memset(scratch->totals, 0, (size_t)(panels * rows) * PANEL * sizeof(float));
-    const bool by_panel = rows <= 32;
-    for (int32_t i = 0; i < panels * spans; i++) {
-        const int32_t panel = by_panel ? i / spans : i % panels;
-        const int32_t span = by_panel ? i % spans : i / panels;
-        const unsigned char *weights =
-            first + (size_t)panel * panel_bytes + (size_t)span * span_bytes;
+                         .upcoming_step = KL_CEIL_DIV(grid.span_bytes, slices)};
+    memset(scratch->totals, 0, (size_t)(grid.panels * rows) * PANEL * sizeof(float));
+    for (span_place place = {0}, next; place.panel < grid.panels; place = next) {
+        next = place_after(&grid, place);
+        const unsigned char *weights = weights_at(&grid, place);
         work.weights = (const vec_bits *)weights;
-        work.column = span * SPAN;
+        work.column = place.span * SPAN;
         work.columns = KL_MIN(SPAN, weight->columns - work.column);
-        work.totals = scratch->totals + panel * rows * PANEL;
-        work.fetch.next = by_panel ? weights + span_bytes
-                          : panel + 1 < panels || span + 1 == spans
-                              ? weights + panel_bytes
-                              : first + (size_t)(span + 1) * span_bytes;
+        work.totals = scratch->totals + place.panel * rows * PANEL;
+        work.upcoming = grid.is_by_panel ? weights + ahead : weights_at(&grid, next);
         MULTIPLY_SPAN[weight->dtype](&work);
-        if (span + 1 == spans) {
-            finish_tile(block, work.totals, block->first_output + panel * PANEL, block->first_row,
-                        rows);
+        if (place.span + 1 == grid.spans) {
+            finish_tile(block, work.totals, block->first_output + place.panel * PANEL,
+                        block->first_row, rows);
         }
     }
 }

@@ -75,6 +75,11 @@ SPECIALIZED int32_t slice_stride(kl_quantization form) {
     return codes_of_slice(form, 1) - codes_of_slice(form, 0);
 }
 
+/* The bytes that a panel has, on average, for each run. */
+SPECIALIZED int32_t run_bytes(kl_quantization form) {
+    return block_vectors(form) * (int32_t)sizeof(vec) * KL_MATMUL_RUN / form.block;
+}
+
 #define CHECK_TYPE(name, block, group, code_bits, level_zero, has_table, scale_bits, ...)          \
     _Static_assert(((block) == SLICE || (block) == SPAN) &&                                        \
                        (block) / (group) * (scale_bits) % 16 == 0,                                 \
@@ -149,9 +154,10 @@ SPECIALIZED vec read_scale(const vec_bits *block, int32_t group, int32_t half,
     return unit * (scale_code(block, 2 * group + half, form) - (float)form.scale_zero);
 }
 
-SPECIALIZED vec read_min(const vec_bits *block, int32_t group, int32_t half, kl_quantization form) {
-    if (!form.has_min) return v_splat(0);
-    const vec unit = v_load_f16((const uint16_t *)(block + 1) + half * LANES);
+SPECIALIZED vec read_minus_min(const vec_bits *block, int32_t group, int32_t half,
+                               kl_quantization form) {
+    if (!form.has_min) return v_splat(-0.0F);
+    const vec unit = -v_load_f16((const uint16_t *)(block + 1) + half * LANES);
     if (!form.scale_bits) return unit;
     return unit * scale_code(block, 2 * (form.block / form.group + group) + half, form);
 }
@@ -172,11 +178,11 @@ static inline void unpack_quantized_row(float *out, const vec_bits *panel, const
     for (const float *end = out + weight->columns; out < end; panel += block_vectors(form)) {
         for (int32_t column = 0; column < form.block; column += QUAD) {
             const float scale = read_scale(panel, column / form.group, half, form)[lane];
-            const float min = read_min(panel, column / form.group, half, form)[lane];
+            const float minus_min = read_minus_min(panel, column / form.group, half, form)[lane];
             uint32_t levels = read_levels(panel + codes_of_slice(form, column / SLICE),
                                           column % SLICE / QUAD, half, form)[lane];
             for (int32_t i = 0; i < QUAD; i++, levels >>= 8) {
-                *out++ = scale * (float)((int32_t)(levels & 0xffU) - form.level_zero) - min;
+                *out++ = scale * (float)((int32_t)(levels & 0xffU) - form.level_zero) + minus_min;
             }
         }
     }
