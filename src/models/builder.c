@@ -33,7 +33,8 @@ static text full_name(const kl_builder *builder, const char *module, const char 
     text name;
     snprintf(name.bytes, sizeof name.bytes, "%s%s%s.%s", starts_with(module, "lm_head") ? "" : BODY,
              builder->scope, module, part);
-    if (builder->config->from_gguf) kl_gguf_translate_name(name.bytes, sizeof name.bytes);
+    if (builder->config->from_gguf)
+        kl_gguf_translate_name(builder->config->family, name.bytes, sizeof name.bytes);
     return name;
 }
 

@@ -11,8 +11,8 @@
 keel_status kl_gguf_build(kl_builder *builder, kl_config *config, const kl_gguf *gguf);
 
 /* Turns transformers' name of a tensor, such as "model.layers.3.mlp.up_proj.weight", into GGUF's.
- * One that GGUF lacks stays as it is. */
-void kl_gguf_translate_name(char *name, size_t size);
+ */
+void kl_gguf_translate_name(const kl_family *family, char *name, size_t size);
 
 /* ---- The parts of kl_gguf_build ---- */
 

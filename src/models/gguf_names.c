@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "models/family.h"
 #include "models/gguf_model.h"
 
 /* How a name starts, after any layer, in transformers and in GGUF. */
@@ -12,7 +13,6 @@ static const struct {
     {"norm.", "output_norm."},
     {"lm_head.", "output."},
     {"input_layernorm.", "attn_norm."},
-    {"post_attention_layernorm.", "ffn_norm."},
     {"self_attn.q_proj.", "attn_q."},
     {"self_attn.k_proj.", "attn_k."},
     {"self_attn.v_proj.", "attn_v."},
@@ -52,19 +52,27 @@ static bool skip(const char **text, const char *prefix) {
     return true;
 }
 
-void kl_gguf_translate_name(char *name, size_t size) {
+/* Takes what it translates off the front of `*name`. */
+static const char *translate_start(const kl_family *family, const char **name) {
+    if (skip(name, "post_attention_layernorm.")) {
+        return kl_family_is_hybrid(family) ? "post_attention_norm." : "ffn_norm.";
+    }
+    for (size_t i = 0; i < KL_COUNT(NAMES); i++) {
+        if (skip(name, NAMES[i].ours)) return NAMES[i].theirs;
+    }
+    return "";
+}
+
+void kl_gguf_translate_name(const kl_family *family, char *name, size_t size) {
     const char *rest = name;
     skip(&rest, "model.");
     const bool in_layer = skip(&rest, "layers.");
     const char *layer = rest;
     const int layer_length = in_layer ? (int)strcspn(layer, ".") + 1 : 0;
     rest += layer_length;
-    for (size_t i = 0; i < KL_COUNT(NAMES); i++) {
-        if (!skip(&rest, NAMES[i].ours)) continue;
-        char translated[128];
-        snprintf(translated, sizeof translated, "%s%.*s%s%s", in_layer ? "blk." : "", layer_length,
-                 layer, NAMES[i].theirs, rest);
-        snprintf(name, size, "%s", translated);
-        return;
-    }
+    const char *start = translate_start(family, &rest);
+    char translated[128];
+    snprintf(translated, sizeof translated, "%s%.*s%s%s", in_layer ? "blk." : "", layer_length,
+             layer, start, rest);
+    snprintf(name, size, "%s", translated);
 }
