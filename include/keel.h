@@ -186,7 +186,8 @@ KEEL_API keel_status keel_model_get_chat_template(keel_model *model,
 /* ---- Engines and contexts: shared options ---- */
 
 /* Zero or NULL picks the default of any field. Only the numerics profile can change a bit of a
- * result; left at "auto", it follows the device. */
+ * result, and expand_weights if the model is quantized. Left at "auto", the profile follows the
+ * device. */
 typedef struct keel_options {
     size_t size;
     const char *device;   /* "auto", "cpu", "cuda" or "rocm" */
@@ -204,7 +205,8 @@ typedef struct keel_options {
     uint8_t reserved[2];
     /* With recurrent layers: states in the pool, for running sequences and for snapshots. */
     int32_t num_state_slots;
-    uint8_t reserved_2[4];
+    bool expand_weights; /* widen every weight to F32 at load, as a check */
+    uint8_t reserved_2[3];
 } keel_options;
 
 /* What the options came to. */
@@ -216,6 +218,7 @@ typedef struct keel_runtime_info {
     int32_t threads, max_model_len, max_num_seqs, max_num_batched_tokens, block_size, num_blocks;
     const char *notice;      /* why a default is not the usual one, for the user to read; or NULL */
     int32_t num_state_slots; /* at least max_num_seqs, or 0 for a model with no recurrent layer */
+    bool dequantized; /* expand_weights has widened quantized weights, which changes results */
 } keel_runtime_info;
 
 /* A 64-bit digest of a row of logits, the same on every machine. All NaNs count as one. */

@@ -103,6 +103,20 @@ static keel_status create_on_device(const kl_plan *plan, const kl_backend_settin
     return kl_gpu_backend_create(gpu, plan, settings, backend, error);
 }
 
+static keel_status create_expanded(const kl_plan *plan, const kl_backend_settings *settings,
+                                   kl_backend **backend, keel_error *error) {
+    kl_expansion *expansion;
+    keel_status status = kl_expand(&expansion, plan, error);
+    if (status == KEEL_OK) status = create_on_device(&expansion->plan, settings, backend, error);
+    if (status != KEEL_OK) {
+        kl_expansion_free(expansion);
+        return status;
+    }
+    (*backend)->expansion = expansion;
+    (*backend)->info.dequantized = expansion->dequantizes;
+    return KEEL_OK;
+}
+
 keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
                               const keel_options *options, kl_backend **backend,
                               keel_error *error) {
@@ -116,5 +130,12 @@ keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
     if (!own->block_size) own->block_size = DEFAULT_BLOCK_SIZE;
     KL_TRY(check_ranges(own, settings.context_length, error));
     KL_TRY(parse_numerics(&settings, error));
+    if (own->expand_weights) return create_expanded(plan, &settings, backend, error);
     return create_on_device(plan, &settings, backend, error);
+}
+
+void kl_backend_destroy(kl_backend *backend) {
+    kl_expansion *expansion = backend->expansion;
+    backend->methods->destroy(backend);
+    kl_expansion_free(expansion);
 }

@@ -4,6 +4,7 @@
 #ifndef KEEL_BACKENDS_BACKEND_H
 #define KEEL_BACKENDS_BACKEND_H
 
+#include "backends/expansion.h"
 #include "backends/observer.h"
 
 typedef struct kl_backend kl_backend;
@@ -30,12 +31,14 @@ struct kl_backend {
     /* A step has at most max_num_batched_tokens rows and max_num_seqs segments. A sequence has at
      * most max_model_len positions, which the pool of num_blocks pages always holds. */
     keel_runtime_info info;
-    char notice[512]; /* what info.notice points to */
+    char notice[512];        /* what info.notice points to */
+    kl_expansion *expansion; /* holds the plan that it runs, with expand_weights; else NULL */
 };
 
 /* Checks the options, picks the device and loads the weights. `context_length` is the model's
  * own limit. The plan must outlive the backend. */
 keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
                               const keel_options *options, kl_backend **backend, keel_error *error);
+void kl_backend_destroy(kl_backend *backend);
 
 #endif

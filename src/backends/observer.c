@@ -56,7 +56,8 @@ static bool became_the_logits(const kl_op_report *report) {
 /* Other matmuls may be as wide as the vocabulary, and the embedding may read the same weight. */
 static bool is_head(const kl_observer *observer, const kl_op_report *report) {
     const kl_op *op = report->op;
-    return op->kind == KL_OP_MATMUL && op->weight == kl_plan_head(observer->plan)->weight &&
+    return op->kind == KL_OP_MATMUL &&
+           kl_tensor_as_stored(op->weight) == kl_plan_head(observer->plan)->weight &&
            became_the_logits(report);
 }
 
@@ -64,7 +65,7 @@ static void describe_weight(keel_op *record, const kl_op_report *report) {
     const kl_tensor *weight = report->op->weight;
     if (!weight) return;
     record->weight = weight->name;
-    record->stored_type = kl_dtype_name(weight->dtype);
+    record->stored_type = kl_dtype_name(kl_tensor_as_stored(weight)->dtype);
     record->computed_type = kl_dtype_name(report->weight_type);
     record->weight_rows = weight->rows;
     record->weight_columns = weight->columns;

@@ -13,7 +13,12 @@ typedef struct kl_tensor {
     /* If not 0, the rows form heads of this size, and the file interleaves the two halves of each
      * head, as GGUF does for Llama's queries and keys. */
     int32_t paired_head_size;
+    const struct kl_tensor *source; /* the stored tensor that this one widens, or NULL */
 } kl_tensor;
+
+static inline const kl_tensor *kl_tensor_as_stored(const kl_tensor *tensor) {
+    return tensor->source ? tensor->source : tensor;
+}
 
 size_t kl_tensor_row_bytes(const kl_tensor *tensor);
 

@@ -43,6 +43,8 @@ const flag engine_flags[] = {
     {"no-enable-prefix-caching", NULL, flag_on, ENGINE(disable_prefix_caching),
      "compute every prompt in full"},
     {"enforce-eager", NULL, flag_on, ENGINE(enforce_eager), "do not replay GPU graphs"},
+    {"expand-weights", NULL, flag_on, ENGINE(expand_weights),
+     "widen the weights to F32, as a check"},
     {0},
 };
 
@@ -114,7 +116,8 @@ runtime_words describe_runtime(const keel_runtime_info *runtime) {
                  runtime->threads == 1 ? "" : "s");
     }
     runtime_words words;
-    snprintf(words.text, sizeof words.text, "%s (%s%s), numerics %s v%d", runtime->device,
-             runtime->device_name, threads, runtime->numerics, runtime->numerics_version);
+    snprintf(words.text, sizeof words.text, "%s (%s%s), numerics %s v%d%s", runtime->device,
+             runtime->device_name, threads, runtime->numerics, runtime->numerics_version,
+             runtime->dequantized ? " on expanded weights" : "");
     return words;
 }

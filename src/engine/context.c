@@ -97,7 +97,7 @@ void keel_context_destroy(keel_context *context) {
     if (!context) return;
     if (context->backend) {
         keel_context_synchronize(context, NULL);
-        context->backend->methods->destroy(context->backend);
+        kl_backend_destroy(context->backend);
     }
     kl_observer_destroy(context->observer);
     kl_page_pool_free(&context->pool);

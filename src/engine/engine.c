@@ -91,7 +91,7 @@ static keel_status load(keel_engine *engine, keel_model *model, const keel_optio
 
 static void free_engine(keel_engine *engine) {
     kl_step_loop_free(&engine->loop);
-    if (engine->backend) engine->backend->methods->destroy(engine->backend);
+    if (engine->backend) kl_backend_destroy(engine->backend);
     pthread_cond_destroy(&engine->has_mail);
     pthread_mutex_destroy(&engine->lock);
     free(engine);

@@ -35,8 +35,9 @@ static void write_seeds(buffer *out, const request *parsed) {
 
 void openai_write_fingerprint(buffer *out, const openai_service *service) {
     const keel_runtime_info *runtime = keel_engine_get_info(service->engine);
-    buffer_format(out, ",\"system_fingerprint\":\"keel-%s-v%d-%016" PRIx64 "\"", runtime->numerics,
-                  runtime->numerics_version, service->model_digest);
+    buffer_format(out, ",\"system_fingerprint\":\"keel-%s-v%d-%016" PRIx64 "%s\"",
+                  runtime->numerics, runtime->numerics_version, service->model_digest,
+                  runtime->dequantized ? "-expanded" : "");
 }
 
 /* Opens a response or a chunk. The first also says how to replay the call. */
