@@ -1,6 +1,6 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
-add_library(test_support STATIC support/testing.c support/tiny_model.c)
+add_library(test_support STATIC support/testing.c support/tiny_gguf.c support/tiny_model.c)
 target_include_directories(test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_support PUBLIC keel_static PkgConfig::cmocka)
 

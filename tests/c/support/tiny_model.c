@@ -8,6 +8,7 @@
 #include "base/buffer.h"
 #include "ops/scalar.h"
 #include "support/testing.h"
+#include "support/tiny_gguf.h"
 
 typedef struct writer {
     const tiny_model *model;
@@ -266,6 +267,11 @@ kl_path tiny_model_write(const tiny_model *model) {
     const char *temporary = getenv("TMPDIR");
     kl_path folder = kl_path_join(temporary ? temporary : "/tmp", "keel-model-XXXXXX");
     assert_non_null(mkdtemp(folder.text));
+    if (kl_dtype_is_quantized(model->dtype) && model->dtype != TINY_MIXED_TYPES) {
+        const kl_path file = kl_path_join(folder.text, "model.gguf");
+        tiny_gguf_write(model, file.text);
+        return folder;
+    }
     write_config(model, folder.text);
     write_weights(model, folder.text);
     return folder;

@@ -35,7 +35,8 @@ tiny_model tiny_model_default(void);
 /* Likewise for any family. A hybrid has four layers, of which the second and fourth attend. */
 tiny_model tiny_model_of(const char *family);
 
-/* Writes the model to a new temporary folder. It has no EOS token. */
+/* Writes the model to a new temporary folder. It has no EOS token. A quantized type, or
+ * TINY_EVERY_TYPE, gives a GGUF file: see tiny_gguf.h. */
 kl_path tiny_model_write(const tiny_model *model);
 
 /* Writes a safetensors file with this header and these bytes, whether or not they agree. */
