@@ -1,3 +1,6 @@
 keel_add_test(test_reference)
+keel_add_test(test_reference_experts)
+keel_add_test(test_reference_quantized)
+keel_add_test(test_reference_recurrent)
 keel_add_test(test_reference_sampling)
 keel_add_test(test_scalar)

@@ -1,24 +1,9 @@
 /* The reference's ops against their textbook forms in double precision. Each bound is the rounding
  * that the profile allows, times the sum of the magnitudes that are added. */
-#include <float.h>
-
-#include "base/sizes.h"
-#include "ops/reference.h"
 #include "ops/tensor_core.h"
-#include "support/testing.h"
+#include "ops/textbook.h"
 
 enum { MOST_COLUMNS = 1100, OUTPUTS = 5, MOST_KEYS = 400, MOST_HEAD = 64, PAGE_SIZE = 7 };
-
-static const double ROUNDING = FLT_EPSILON / 2, BF16_ROUNDING = 0x1p-8;
-
-static void assert_close(double actual, double exact, double bound) {
-    if (!(fabs(actual - exact) <= bound))
-        fail_msg("%.9g is not within %g of %.9g", actual, bound, exact);
-}
-
-static void fill(float *values, int32_t count, uint64_t *seed) {
-    for (int32_t i = 0; i < count; i++) values[i] = test_random_uniform(seed);
-}
 
 static double inverse_rms(const float *values, int32_t count, double epsilon) {
     double squares = 0;
