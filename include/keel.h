@@ -124,6 +124,13 @@ KEEL_API keel_status keel_chat_encode(const keel_chat_template *chat_template,
                                       const keel_chat *chat, int32_t **tokens, size_t *count,
                                       keel_error *error);
 
+/* As keel_chat_encode, and gives `marks` for keel_request_options, to free with keel_free: where
+ * the first message and the last two end, as far as the template's control tokens show that. */
+KEEL_API keel_status keel_chat_encode_with_marks(const keel_chat_template *chat_template,
+                                                 const keel_chat *chat, int32_t **tokens,
+                                                 size_t *count, int32_t **marks, size_t *mark_count,
+                                                 keel_error *error);
+
 /* ---- Models ---- */
 
 /* A checked, memory-mapped checkpoint. It must outlive its engines and contexts. Thread-safe. */
@@ -246,7 +253,10 @@ typedef struct keel_engine_stats {
     int32_t used_blocks;      /* pages that sequences hold */
     int32_t cached_blocks;    /* pages that only the prefix cache holds */
     uint64_t steps, prompt_tokens, cached_tokens, generated_tokens, preemptions;
-    uint64_t failed_steps; /* those that the device has failed since one last succeeded */
+    uint64_t failed_steps;      /* those that the device has failed since one last succeeded */
+    uint64_t overlapped_steps;  /* those submitted before the one before them was waited for */
+    int32_t used_state_slots;   /* recurrent states that sequences hold */
+    int32_t cached_state_slots; /* snapshots that only the prefix cache holds */
 } keel_engine_stats;
 
 /* Set `stats->size` first. Does not wait for the running step. */
@@ -264,6 +274,7 @@ enum {
     KEEL_MAX_LOGIT_BIASES = 4096,
     KEEL_MAX_STOP_STRINGS = 64,
     KEEL_MAX_STOP_TOKENS = 256,
+    KEEL_MAX_MARKS = 16,
     KEEL_MAX_STRING_BYTES = 1024 /* of a stop string or a cache salt */
 };
 
@@ -303,6 +314,12 @@ typedef struct keel_request_options {
      * wake another thread. keel_request_release waits for a call in progress, and none follows. */
     void (*notify)(void *argument);
     void *notify_argument;
+
+    /* Lengths of starts of the prompt that later prompts may share, such as those that
+     * keel_chat_encode_with_marks gives. A model with recurrent layers takes a snapshot of its
+     * state for each, at the cost of a step. They change no result. */
+    const int32_t *marks;
+    size_t mark_count;
 } keel_request_options;
 
 /* Fills the first `size` bytes of `options`, which is `sizeof *options`, with one choice that runs

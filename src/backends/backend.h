@@ -15,6 +15,8 @@ typedef struct kl_backend_methods {
     keel_status (*submit)(kl_backend *backend, const kl_step *step, keel_error *error);
     /* Waits for every submitted step. */
     keel_status (*wait)(kl_backend *backend, keel_error *error);
+    /* Waits for every submitted step but the last. Only needed with carried_readouts. */
+    keel_status (*wait_for_earlier)(kl_backend *backend, keel_error *error);
     /* Sets every byte of a page. No result depends on slots that its sequence has not written. */
     keel_status (*fill_page)(kl_backend *backend, int32_t page, uint8_t byte, keel_error *error);
     /* Sets every byte of a state slot. No result depends on a slot that no step has written. */
@@ -31,6 +33,9 @@ struct kl_backend {
     /* A step has at most max_num_batched_tokens rows and max_num_seqs segments. A sequence has at
      * most max_model_len positions, which the pool of num_blocks pages always holds. */
     keel_runtime_info info;
+    /* After a step with at most this many readouts, the next may be submitted without a wait and
+     * take its tokens from them: see kl_carried_token. 0 if the host would gain nothing by that. */
+    int32_t carried_readouts;
     char notice[512];        /* what info.notice points to */
     kl_expansion *expansion; /* holds the plan that it runs, with expand_weights; else NULL */
 };

@@ -7,7 +7,7 @@
 #include "base/sizes.h"
 
 enum {
-    LEAST_SNAPSHOTS = 4, /* what one conversation needs to find its earlier turns */
+    LEAST_SNAPSHOTS = 6, /* what one conversation needs to find its earlier turns */
     USEFUL_SNAPSHOTS = 64,
     EMPTY_PAGES = 1 << 16 /* without attention, pages only hold the prefix cache's tokens */
 };
@@ -44,23 +44,28 @@ static keel_status refuse_any_pool(const keel_runtime_info *info, keel_error *er
 
 /* ---- State slots ---- */
 
-/* Slots get half of the default pool, and never the pages that the user has asked for. A chosen
- * number of sequences comes before both, with a few snapshots if there is room. */
+/* The slots that fit beside the pages that the user has asked for. */
+static size_t room_for_slots(const keel_runtime_info *info, const keel_options *options,
+                             const kl_pool_budget *budget) {
+    size_t pages = options->max_model_len ? pages_of_one_sequence(info) : 1;
+    if (options->num_blocks) pages = (size_t)options->num_blocks;
+    const size_t page_bytes = KL_MIN(pages * budget->page_bytes, budget->available_bytes);
+    return (budget->available_bytes - page_bytes) / budget->state_bytes;
+}
+
+/* Slots get up to half of the default pool. A chosen number of sequences gets its slots whatever
+ * that takes, and a few for snapshots out of half of the memory that is left. */
 static size_t default_slots(const keel_runtime_info *info, const keel_options *options,
                             const kl_pool_budget *budget) {
-    const size_t seats = (size_t)info->max_num_seqs;
-    const bool caches = !options->disable_prefix_caching;
-    const size_t useful = caches ? seats + KL_MAX(3 * seats, USEFUL_SNAPSHOTS) : seats;
-    const size_t share = budget->preferred_bytes / (budget->page_bytes ? 2 : 1);
-    const size_t wanted =
-        KL_MAX(KL_MIN(useful, share / budget->state_bytes),
-               (size_t)chosen_or(options->max_num_seqs, 1) + (caches ? LEAST_SNAPSHOTS : 0));
-    const size_t chosen_pages = options->num_blocks      ? (size_t)options->num_blocks
-                                : options->max_model_len ? pages_of_one_sequence(info)
-                                                         : 1;
-    const size_t page_bytes = KL_MIN(chosen_pages * budget->page_bytes, budget->available_bytes);
-    const size_t room = (budget->available_bytes - page_bytes) / budget->state_bytes;
-    return KL_MAX(KL_MIN(wanted, room), (size_t)chosen_or(options->max_num_seqs, 1));
+    const size_t seats = (size_t)info->max_num_seqs, room = room_for_slots(info, options, budget);
+    const size_t share =
+        budget->preferred_bytes / (budget->page_bytes ? 2 : 1) / budget->state_bytes;
+    size_t least = (size_t)chosen_or(options->max_num_seqs, 1), useful = seats;
+    if (!options->disable_prefix_caching) {
+        if (room > least) least += KL_MIN((room - least) / 2, LEAST_SNAPSHOTS);
+        useful += KL_MAX(3 * seats, USEFUL_SNAPSHOTS);
+    }
+    return KL_MAX(least, KL_MIN(useful, KL_MIN(share, room)));
 }
 
 /* Unless the user has chosen, running sequences leave a quarter of the slots to snapshots. */

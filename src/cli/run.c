@@ -48,8 +48,10 @@ static bool add_message(conversation *talk, const char *role, const char *text, 
     return false;
 }
 
-static keel_status encode_prompt(const conversation *talk, const char *text, size_t length,
-                                 int32_t **tokens, size_t *count, keel_error *error) {
+/* Also sets the two counts in the options. */
+static keel_status encode_prompt(conversation *talk, const char *text, size_t length,
+                                 int32_t **tokens, int32_t **marks, keel_error *error) {
+    size_t *count = &talk->options.prompt_count;
     if (!talk->chat_template) {
         return keel_tokenizer_encode(talk->opened->tokenizer, text, length, KEEL_ENCODE_ADD_SPECIAL,
                                      tokens, count, error);
@@ -60,7 +62,8 @@ static keel_status encode_prompt(const conversation *talk, const char *text, siz
         return error->status;
     }
     keel_chat chat = {.size = sizeof chat, .messages = messages};
-    keel_status status = keel_chat_encode(talk->chat_template, &chat, tokens, count, error);
+    keel_status status = keel_chat_encode_with_marks(talk->chat_template, &chat, tokens, count,
+                                                     marks, &talk->options.mark_count, error);
     free(messages);
     return status;
 }
@@ -116,14 +119,14 @@ static void report_reply(const conversation *talk, const reply *answer) {
 
 static int answer_prompt(conversation *talk, const char *text, size_t length, reply *answer) {
     keel_error error;
-    int32_t *tokens;
-    if (encode_prompt(talk, text, length, &tokens, &talk->options.prompt_count, &error)) {
-        return report_error(&error);
-    }
+    int32_t *tokens, *marks = NULL;
+    if (encode_prompt(talk, text, length, &tokens, &marks, &error)) return report_error(&error);
     talk->options.prompt = tokens;
+    talk->options.marks = marks;
     keel_request *request;
     keel_status queued = keel_engine_submit(talk->opened->engine, &talk->options, &request, &error);
     keel_free(tokens);
+    keel_free(marks);
     if (queued != KEEL_OK) return report_error(&error);
     int status = stream_reply(talk, request, answer);
     keel_request_release(request);

@@ -39,8 +39,7 @@ bool kl_engine_turn(keel_engine *engine) {
     pthread_mutex_lock(&engine->lock);
     engine->stats = kl_step_loop_stats(&engine->loop);
     pthread_mutex_unlock(&engine->lock);
-    kl_step_loop_run(&engine->loop);
-    return engine->loop.step.row_count > 0;
+    return kl_step_loop_run(&engine->loop);
 }
 
 static bool has_mail(const keel_engine *engine) {

@@ -24,7 +24,7 @@ struct keel_engine {
 keel_status kl_engine_open(keel_model *model, const keel_options *options, keel_engine **engine,
                            keel_error *error);
 
-/* Reads the mail, announces the last step's events and runs the next. False if there was none. */
+/* Reads the mail, announces the last step's events and runs the next. False if it is idle. */
 bool kl_engine_turn(keel_engine *engine);
 
 #endif

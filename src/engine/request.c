@@ -68,6 +68,15 @@ static keel_status copy_stops_and_salt(keel_request *request, keel_error *error)
     return KEEL_OK;
 }
 
+/* The last token is always computed, so a snapshot after it would serve no equal prompt. */
+static void copy_marks(keel_request *request) {
+    const keel_request_options *options = &request->options;
+    const int32_t last = (int32_t)options->prompt_count - 1;
+    for (size_t i = 0; i < options->mark_count; i++)
+        request->marks[i] = KL_MIN(options->marks[i], last);
+    request->marks[options->mark_count] = last;
+}
+
 /* The first choice scores the prompt for all of them. */
 static keel_status init_sequence(kl_choice *choice, keel_error *error) {
     const keel_request *request = choice->request;
@@ -84,6 +93,8 @@ static keel_status init_sequence(kl_choice *choice, keel_error *error) {
         .next_wanted = options->prompt_logprobs && choice->index == 0 ? 0 : length - 1,
         .rationed = kl_request_copies_logits(request),
         .salt = request->salt,
+        .marks = request->marks,
+        .mark_count = (int32_t)options->mark_count + 1,
     };
     if (!sequence->tokens || !sequence->pages) return KL_FAIL_MEMORY(error);
     memcpy(sequence->tokens, options->prompt, options->prompt_count * sizeof *options->prompt);
@@ -115,6 +126,7 @@ static keel_status init_request(keel_request *request, keel_error *error) {
     request->unfinished_count = options->n;
     KL_TRY(kl_event_queue_init(&request->events, options, vocabulary, error));
     KL_TRY(copy_stops_and_salt(request, error));
+    copy_marks(request);
     for (int32_t i = 0; i < options->n; i++) KL_TRY(init_choice(request, i, error));
     return KEEL_OK;
 }

@@ -15,6 +15,7 @@ typedef struct kl_choice {
     int32_t index;
     kl_edit_list edits;
     kl_text_stream *text;
+    int32_t last_readout; /* its place among those of the step that was prepared last */
     bool finished;
     /* What was held back at the finish: part of a stop string, a cut character and a NUL. */
     char last_text[KEEL_MAX_STRING_BYTES + 16];
@@ -30,7 +31,8 @@ struct keel_request {
     char *stops[KEEL_MAX_STOP_STRINGS];
     int32_t *stop_tokens;
     kl_salt *salt;
-    kl_sampling drawing; /* what is the same for every drawn token */
+    int32_t marks[KEEL_MAX_MARKS + 1]; /* the caller's, and the prompt's last token */
+    kl_sampling drawing;               /* what is the same for every drawn token */
 
     /* The engine's, under its lock. */
     keel_engine *engine;
@@ -60,6 +62,11 @@ static inline kl_choice *kl_choice_of(kl_sequence *sequence) {
 /* Whether its events need whole rows of logits on the host. */
 static inline bool kl_request_copies_logits(const keel_request *request) {
     return request->options.logits || request->options.logits_hash;
+}
+
+/* Whether the host must see a drawn token before it can say how to draw the next. */
+static inline bool kl_choice_needs_host(const kl_choice *choice) {
+    return choice->edits.counts_output;
 }
 
 /* Fills in the sampling and edits for the row at `position`. False if its logits are not wanted. */

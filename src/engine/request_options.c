@@ -126,6 +126,18 @@ static keel_status check_prompt(const kl_request_setting *setting,
     return check_tokens(setting, "prompt", options->prompt, count, limit, error);
 }
 
+static keel_status check_marks(const keel_request_options *options, keel_error *error) {
+    KL_TRY(check_list("marks", options->marks, options->mark_count, KEEL_MAX_MARKS, error));
+    for (size_t i = 0; i < options->mark_count; i++) {
+        if (options->marks[i] < 0 || (size_t)options->marks[i] > options->prompt_count) {
+            return REFUSE("marks",
+                          "marks[%zu] must be from 0 to the prompt's length of %zu, not %d", i,
+                          options->prompt_count, options->marks[i]);
+        }
+    }
+    return KEEL_OK;
+}
+
 static keel_status check_bias(const kl_request_setting *setting,
                               const keel_request_options *options, keel_error *error) {
     KL_TRY(check_list("logit_bias", options->logit_bias, options->logit_bias_count,
@@ -173,6 +185,7 @@ keel_status kl_read_request_options(const kl_request_setting *setting,
     keel_request_defaults(setting->model, options, sizeof *options);
     KL_TRY(kl_copy_options(options, sizeof *options, given, error));
     KL_TRY(check_prompt(setting, options, error));
+    KL_TRY(check_marks(options, error));
     KL_TRY(check_counts(options, error));
     KL_TRY(check_sampling(options, error));
     KL_TRY(check_bias(setting, options, error));

@@ -1,4 +1,4 @@
-/* The invariants of the scheduler, its page pool and its prefix cache. */
+/* The invariants of the scheduler, its pools and its prefix cache. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,7 +19,9 @@ static const char *audit_sequence(const kl_scheduler *scheduler, const kl_sequen
     REQUIRE(sequence->running);
     REQUIRE(sequence->computed <= sequence->next_wanted);
     REQUIRE(sequence->next_wanted < sequence->length && sequence->length <= sequence->max_length);
-    REQUIRE(is_newest || sequence->computed == sequence->length - 1);
+    REQUIRE(is_newest || scheduler->limits.state_count ||
+            sequence->planned >= sequence->length - 1);
+    REQUIRE(sequence->computed <= sequence->planned && sequence->planned <= sequence->length);
     REQUIRE(sequence->page_count >= KL_CEIL_DIV(sequence->length - 1, page_size));
     REQUIRE(sequence->page_count <= KL_CEIL_DIV(sequence->length, page_size));
     REQUIRE(sequence->published == (scheduler->limits.caches_prefixes ? full_pages : 0));
@@ -47,7 +49,7 @@ static const char *audit_queues(const kl_scheduler *scheduler, int32_t *holders)
         running++;
     }
     TAILQ_FOREACH(sequence, &scheduler->waiting, link) {
-        REQUIRE(!sequence->running && !sequence->page_count && !sequence->computed);
+        REQUIRE(!sequence->running && !sequence->page_count && !sequence->planned);
         waiting++;
     }
     REQUIRE(running == scheduler->running_count && waiting == scheduler->waiting_count);
@@ -55,8 +57,17 @@ static const char *audit_queues(const kl_scheduler *scheduler, int32_t *holders)
     return NULL;
 }
 
-static const char *audit_pool(const kl_scheduler *scheduler, const int32_t *holders) {
-    const kl_page_pool *pool = &scheduler->pool;
+static bool page_is_cached(const kl_scheduler *scheduler, int32_t page) {
+    return kl_prefix_cache_has(&scheduler->cache, page);
+}
+
+static bool slot_is_snapshot(const kl_scheduler *scheduler, int32_t slot) {
+    return scheduler->states.snapshots[slot].exists;
+}
+
+static const char *audit_pool(const kl_scheduler *scheduler, const kl_page_pool *pool,
+                              const int32_t *holders,
+                              bool (*is_kept)(const kl_scheduler *, int32_t)) {
     int32_t held = 0, idle = 0, empty = 0;
     for (int32_t page = 0; page < pool->size; page++) {
         REQUIRE(kl_page_pool_holders(pool, page) == holders[page]);
@@ -64,12 +75,12 @@ static const char *audit_pool(const kl_scheduler *scheduler, const int32_t *hold
     }
     const kl_page *free_page;
     TAILQ_FOREACH(free_page, &pool->idle, link) {
-        REQUIRE(kl_prefix_cache_has(&scheduler->cache, (int32_t)(free_page - pool->pages)));
+        REQUIRE(is_kept(scheduler, (int32_t)(free_page - pool->pages)));
         REQUIRE(!free_page->holders);
         idle++;
     }
     TAILQ_FOREACH(free_page, &pool->empty, link) {
-        REQUIRE(!kl_prefix_cache_has(&scheduler->cache, (int32_t)(free_page - pool->pages)));
+        REQUIRE(!is_kept(scheduler, (int32_t)(free_page - pool->pages)));
         REQUIRE(!free_page->holders);
         empty++;
     }
@@ -92,11 +103,37 @@ static const char *audit_cache(const kl_prefix_cache *cache) {
     return NULL;
 }
 
+/* Counts each slot's holders: the running sequences, and the open chunks that take a snapshot. */
+static const char *audit_states(const kl_scheduler *scheduler, int32_t *holders) {
+    const kl_state_pool *states = &scheduler->states;
+    const kl_sequence *sequence;
+    TAILQ_FOREACH(sequence, &scheduler->running, link) {
+        REQUIRE(sequence->state >= 0 && sequence->state < states->slots.touched);
+        REQUIRE(holders[sequence->state]++ == 0);
+    }
+    for (int32_t i = 0; i < scheduler->chunk_count; i++) {
+        const kl_chunk *chunk = &scheduler->chunks[i];
+        if (chunk->sequence && chunk->snapshot) holders[chunk->state_destination]++;
+    }
+    int32_t count = 0;
+    for (int32_t slot = 0; slot < states->slots.size; slot++) {
+        if (!slot_is_snapshot(scheduler, slot)) continue;
+        REQUIRE(page_is_cached(scheduler, states->snapshots[slot].page));
+        REQUIRE(kl_state_pool_find(states, states->snapshots[slot].page) == slot);
+        count++;
+    }
+    REQUIRE(count == states->snapshot_count);
+    return audit_pool(scheduler, &states->slots, holders, slot_is_snapshot);
+}
+
 const char *kl_scheduler_audit(const kl_scheduler *scheduler) {
-    int32_t *holders = calloc((size_t)scheduler->pool.size, sizeof *holders);
+    const size_t pages = (size_t)scheduler->pool.size,
+                 slots = (size_t)scheduler->limits.state_count;
+    int32_t *holders = calloc(pages + slots, sizeof *holders);
     if (!holders) return "out of memory";
     const char *fault = audit_queues(scheduler, holders);
-    if (!fault) fault = audit_pool(scheduler, holders);
+    if (!fault) fault = audit_pool(scheduler, &scheduler->pool, holders, page_is_cached);
+    if (!fault && slots) fault = audit_states(scheduler, holders + pages);
     if (!fault) fault = audit_cache(&scheduler->cache);
     free(holders);
     return fault;

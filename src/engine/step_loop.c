@@ -22,32 +22,44 @@ static int32_t costly_depth(const kl_plan *plan) {
     return (int32_t)KL_MIN(KL_MAX(products / per_key, SHALLOWEST), KL_MAX_POSITIONS);
 }
 
+static keel_status init_flight(kl_flight *flight, const kl_step_loop *loop, keel_error *error) {
+    const keel_runtime_info *info = &loop->backend->info;
+    const size_t rows = (size_t)info->max_num_batched_tokens, seats = (size_t)info->max_num_seqs;
+    *flight = (kl_flight){
+        .tokens = calloc(rows, sizeof *flight->tokens),
+        .segments = calloc(seats, sizeof *flight->segments),
+        .readouts = calloc(rows, sizeof *flight->readouts),
+        .samples = calloc(rows, sizeof *flight->samples),
+        .logits = malloc((seats + RATIONED_ROWS) * (size_t)loop->vocabulary * sizeof(float)),
+    };
+    if (flight->tokens && flight->segments && flight->readouts && flight->samples && flight->logits)
+        return KEEL_OK;
+    return KL_FAIL(error, KEEL_OUT_OF_MEMORY,
+                   "out of memory for a step's results; lower --max-num-seqs");
+}
+
+static void free_flight(kl_flight *flight) {
+    free(flight->tokens);
+    free(flight->segments);
+    free(flight->readouts);
+    free(flight->samples);
+    free(flight->logits);
+}
+
 keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, const kl_plan *plan,
                               bool caches_prefixes, keel_error *error) {
     const keel_runtime_info *info = &backend->info;
-    const int32_t vocabulary = kl_plan_vocabulary(plan);
-    const size_t rows = (size_t)info->max_num_batched_tokens, seats = (size_t)info->max_num_seqs;
-    *loop = (kl_step_loop){
-        .backend = backend,
-        .vocabulary = vocabulary,
-        .tokens = calloc(rows, sizeof *loop->tokens),
-        .segments = calloc(seats, sizeof *loop->segments),
-        .readouts = calloc(rows, sizeof *loop->readouts),
-        .samples = calloc(rows, sizeof *loop->samples),
-        .logits = malloc((seats + RATIONED_ROWS) * (size_t)vocabulary * sizeof *loop->logits),
-    };
+    *loop = (kl_step_loop){.backend = backend, .vocabulary = kl_plan_vocabulary(plan)};
     STAILQ_INIT(&loop->news);
-    if (!loop->tokens || !loop->segments || !loop->readouts || !loop->samples || !loop->logits) {
-        return KL_FAIL(error, KEEL_OUT_OF_MEMORY,
-                       "out of memory for a step's results; lower --max-num-seqs");
-    }
+    for (size_t i = 0; i < KL_COUNT(loop->flights); i++)
+        KL_TRY(init_flight(&loop->flights[i], loop, error));
     const kl_scheduler_limits limits = {
         .max_sequences = info->max_num_seqs,
         .max_rows = info->max_num_batched_tokens,
         .max_rationed_rows = RATIONED_ROWS,
         .page_size = info->block_size,
         .page_count = info->num_blocks,
-        .caches_prefixes = caches_prefixes && !info->num_state_slots,
+        .caches_prefixes = caches_prefixes,
         .costly_depth = costly_depth(plan),
         .state_count = info->num_state_slots,
     };
@@ -56,27 +68,20 @@ keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, const kl_
 
 void kl_step_loop_free(kl_step_loop *loop) {
     kl_scheduler_free(&loop->scheduler);
-    free(loop->tokens);
-    free(loop->segments);
-    free(loop->readouts);
-    free(loop->samples);
-    free(loop->logits);
+    for (size_t i = 0; i < KL_COUNT(loop->flights); i++) free_flight(&loop->flights[i]);
 }
 
 keel_engine_stats kl_step_loop_stats(const kl_step_loop *loop) {
     const kl_scheduler *scheduler = &loop->scheduler;
-    return (keel_engine_stats){
-        .running = scheduler->running_count,
-        .waiting = scheduler->waiting_count,
-        .used_blocks = scheduler->pool.held_count,
-        .cached_blocks = scheduler->pool.idle_count,
-        .steps = loop->steps,
-        .prompt_tokens = loop->prompt_tokens,
-        .cached_tokens = loop->cached_tokens,
-        .generated_tokens = loop->generated_tokens,
-        .preemptions = scheduler->preemptions,
-        .failed_steps = loop->failed_steps,
-    };
+    keel_engine_stats stats = loop->counts;
+    stats.running = scheduler->running_count;
+    stats.waiting = scheduler->waiting_count;
+    stats.used_blocks = scheduler->pool.held_count;
+    stats.cached_blocks = scheduler->pool.idle_count;
+    stats.preemptions = scheduler->preemptions;
+    stats.used_state_slots = scheduler->states.slots.held_count;
+    stats.cached_state_slots = scheduler->states.slots.idle_count;
+    return stats;
 }
 
 /* ---- Requests coming and going ---- */
@@ -127,52 +132,72 @@ void kl_step_loop_cancel(kl_step_loop *loop, keel_request *request) {
 static void note_start(kl_step_loop *loop, keel_request *request, int32_t cached_tokens) {
     request->started = true;
     request->cached_tokens = cached_tokens;
-    loop->prompt_tokens += request->options.prompt_count;
-    loop->cached_tokens += (uint64_t)cached_tokens;
+    loop->counts.prompt_tokens += request->options.prompt_count;
+    loop->counts.cached_tokens += (uint64_t)cached_tokens;
 }
 
-static void add_row(kl_step_loop *loop, const kl_choice *choice, int32_t position) {
-    kl_step *step = &loop->step;
-    kl_readout readout = {.row = step->row_count, .sample = &loop->samples[step->readout_count]};
-    loop->tokens[step->row_count++] = choice->sequence.tokens[position];
+static void add_row(kl_step_loop *loop, kl_choice *choice, int32_t position) {
+    kl_flight *flight = loop->prepared;
+    kl_step *step = &flight->step;
+    const kl_sequence *sequence = &choice->sequence;
+    kl_readout readout = {.row = step->row_count, .sample = &flight->samples[step->readout_count]};
+    flight->tokens[step->row_count++] = position < sequence->length
+                                            ? sequence->tokens[position]
+                                            : kl_carried_token(choice->last_readout);
     if (!kl_choice_wants_row(choice, position, &readout)) return;
     if (kl_request_copies_logits(choice->request)) {
-        readout.logits = loop->logits + (size_t)loop->logits_rows_used++ * (size_t)loop->vocabulary;
+        readout.logits =
+            flight->logits + (size_t)flight->logits_rows_used++ * (size_t)loop->vocabulary;
     }
-    loop->readouts[step->readout_count++] = readout;
+    flight->needs_host |= kl_choice_needs_host(choice);
+    choice->last_readout = step->readout_count++;
+    flight->readouts[choice->last_readout] = readout;
 }
 
 static void add_segment(kl_step_loop *loop, const kl_chunk *chunk) {
-    const kl_sequence *sequence = chunk->sequence;
-    const kl_choice *choice = kl_choice_of(chunk->sequence);
-    if (!choice->request->started) note_start(loop, choice->request, sequence->computed);
-    loop->segments[loop->step.segment_count++] = (kl_segment){
-        .first_row = loop->step.row_count,
+    kl_flight *flight = loop->prepared;
+    kl_choice *choice = kl_choice_of(chunk->sequence);
+    if (!choice->request->started) note_start(loop, choice->request, chunk->first_position);
+    flight->segments[flight->step.segment_count++] = (kl_segment){
+        .first_row = flight->step.row_count,
         .row_count = chunk->row_count,
-        .first_position = sequence->computed,
-        .pages = sequence->pages,
-        .state_source = sequence->state,
-        .state_destination = sequence->state,
+        .first_position = chunk->first_position,
+        .pages = chunk->sequence->pages,
+        .state_source = chunk->state_source,
+        .state_destination = chunk->state_destination,
     };
-    for (int32_t i = 0; i < chunk->row_count; i++) add_row(loop, choice, sequence->computed + i);
+    for (int32_t i = 0; i < chunk->row_count; i++) add_row(loop, choice, chunk->first_position + i);
+}
+
+/* All wait for one that needs the host, since sitting out every other step would halve its speed.
+ */
+static bool can_plan_ahead_of(const kl_step_loop *loop, const kl_flight *flight) {
+    const int32_t readouts = flight->step.readout_count;
+    return !flight->needs_host && readouts > 0 && readouts <= loop->backend->carried_readouts &&
+           kl_scheduler_can_plan_ahead(&loop->scheduler);
 }
 
 void kl_step_loop_prepare(kl_step_loop *loop) {
     kl_scheduler *scheduler = &loop->scheduler;
+    kl_flight *flight = &loop->flights[loop->in_flight == &loop->flights[0]];
+    loop->prepared = flight;
+    flight->step = (kl_step){
+        .tokens = flight->tokens, .segments = flight->segments, .readouts = flight->readouts};
+    flight->needs_host = false;
+    flight->logits_rows_used = 0;
+    if (loop->in_flight && !can_plan_ahead_of(loop, loop->in_flight)) return;
     kl_scheduler_plan(scheduler);
-    loop->step =
-        (kl_step){.tokens = loop->tokens, .segments = loop->segments, .readouts = loop->readouts};
-    loop->logits_rows_used = 0;
+    flight->chunks = scheduler->chunks;
     for (int32_t i = 0; i < scheduler->chunk_count; i++) add_segment(loop, &scheduler->chunks[i]);
 }
 
 /* ---- Running it ---- */
 
-static void deliver_chunk(kl_step_loop *loop, const kl_chunk *chunk, const kl_readout *readouts,
+static void deliver_chunk(kl_step_loop *loop, kl_chunk *chunk, const kl_readout *readouts,
                           int32_t readout_count) {
     kl_sequence *sequence = chunk->sequence;
+    if (!sequence) return; /* it has ended since the step was planned */
     kl_choice *choice = kl_choice_of(sequence);
-    if (choice->finished) return; /* another choice has just failed the request */
     if (readout_count) note_news(loop, choice->request);
     const int32_t length_before = sequence->length;
     kl_ending ending = {0};
@@ -183,46 +208,72 @@ static void deliver_chunk(kl_step_loop *loop, const kl_chunk *chunk, const kl_re
             return;
         }
     }
-    loop->generated_tokens += (uint64_t)(sequence->length - length_before);
+    loop->counts.generated_tokens += (uint64_t)(sequence->length - length_before);
     kl_scheduler_commit(&loop->scheduler, chunk);
     /* Only a request that generates nothing is computed to its very end. */
     if (sequence->computed == sequence->max_length) ending.reason = KEEL_FINISH_LENGTH;
     if (ending.reason != KEEL_FINISH_NONE) end_choice(loop, choice, ending);
 }
 
-static void deliver_step(kl_step_loop *loop) {
-    const kl_step *step = &loop->step;
+static void deliver_step(kl_step_loop *loop, const kl_flight *flight) {
+    const kl_step *step = &flight->step;
     int32_t end = 0;
     for (int32_t i = 0; i < step->segment_count; i++) {
         const int32_t first = end;
         const int32_t end_row = step->segments[i].first_row + step->segments[i].row_count;
         while (end < step->readout_count && step->readouts[end].row < end_row) end++;
-        deliver_chunk(loop, &loop->scheduler.chunks[i], step->readouts + first, end - first);
+        deliver_chunk(loop, &flight->chunks[i], step->readouts + first, end - first);
     }
+    loop->counts.steps++;
+    loop->counts.failed_steps = 0;
 }
 
-static void fail_step(kl_step_loop *loop, const keel_error *error) {
-    for (int32_t i = 0; i < loop->scheduler.chunk_count; i++) {
-        keel_request *request = kl_choice_of(loop->scheduler.chunks[i].sequence)->request;
+static void fail_step(kl_step_loop *loop, const kl_flight *flight, const keel_error *error) {
+    if (!flight) return;
+    for (int32_t i = 0; i < flight->step.segment_count; i++) {
+        if (!flight->chunks[i].sequence) continue;
+        keel_request *request = kl_choice_of(flight->chunks[i].sequence)->request;
         request->error = *error;
         end_request(loop, request, KEEL_FINISH_ERROR);
     }
+    loop->counts.steps++;
+    loop->counts.failed_steps++;
 }
 
-void kl_step_loop_run(kl_step_loop *loop) {
+/* `earlier` was submitted in the last turn and `later` in this one. One of them may be NULL. */
+static keel_status end_oldest_step(kl_step_loop *loop, kl_flight *earlier, kl_flight *later,
+                                   keel_error *error) {
     kl_backend *backend = loop->backend;
-    /* A CPU does the whole step inside `submit`, which the readers should not have to wait for. */
-    if (!loop->step.row_count || strcmp(backend->info.device, "cpu") == 0) announce_news(loop);
-    if (!loop->step.row_count) return;
-    keel_error error;
-    keel_status status = backend->methods->submit(backend, &loop->step, &error);
-    announce_news(loop);
-    if (status == KEEL_OK) status = backend->methods->wait(backend, &error);
-    loop->steps++;
-    loop->failed_steps = status == KEEL_OK ? 0 : loop->failed_steps + 1;
-    if (status == KEEL_OK) {
-        deliver_step(loop);
+    if (earlier && later) {
+        KL_TRY(backend->methods->wait_for_earlier(backend, error));
+        deliver_step(loop, earlier);
+        loop->counts.overlapped_steps++;
+        loop->in_flight = later;
+    } else if (later && can_plan_ahead_of(loop, later)) {
+        loop->in_flight = later;
     } else {
-        fail_step(loop, &error);
+        KL_TRY(backend->methods->wait(backend, error));
+        deliver_step(loop, earlier ? earlier : later);
     }
+    return KEEL_OK;
+}
+
+bool kl_step_loop_run(kl_step_loop *loop) {
+    kl_backend *backend = loop->backend;
+    kl_flight *earlier = loop->in_flight;
+    kl_flight *later = loop->prepared->step.row_count ? loop->prepared : NULL;
+    /* A CPU does the whole step inside `submit`, which the readers should not have to wait for. */
+    if (strcmp(backend->info.device, "cpu") == 0) announce_news(loop);
+    keel_error error;
+    keel_status status = later ? backend->methods->submit(backend, &later->step, &error) : KEEL_OK;
+    announce_news(loop);
+    if (!earlier && !later) return false;
+    loop->in_flight = NULL;
+    if (status == KEEL_OK) status = end_oldest_step(loop, earlier, later, &error);
+    if (status != KEEL_OK) {
+        if (earlier) backend->methods->wait(backend, NULL); /* so that no result comes late */
+        fail_step(loop, earlier, &error);
+        fail_step(loop, later, &error);
+    }
+    return true;
 }

@@ -5,20 +5,29 @@
 #include "backends/backend.h"
 #include "engine/request.h"
 
+/* A step and what it points to, from its preparation until its results have been delivered. */
+typedef struct kl_flight {
+    kl_step step;
+    kl_chunk *chunks;     /* the scheduler's, one for each segment */
+    bool needs_host;      /* the next step depends on the host seeing a token that this one draws */
+    int32_t *tokens;      /* [max_num_batched_tokens] */
+    kl_segment *segments; /* [max_num_seqs] */
+    kl_readout *readouts; /* [max_num_batched_tokens] */
+    kl_sample *samples;   /* [max_num_batched_tokens] */
+    float *logits;        /* [max_num_seqs + rationed rows][vocabulary], touched only on use */
+    int32_t logits_rows_used;
+} kl_flight;
+
 typedef struct kl_step_loop {
     kl_backend *backend; /* borrowed */
     int32_t vocabulary;
     kl_scheduler scheduler;
     struct kl_request_list news; /* requests with events that have not been announced */
-    uint64_t steps, failed_steps, prompt_tokens, cached_tokens, generated_tokens;
+    keel_engine_stats counts;    /* those that the scheduler does not keep */
 
-    kl_step step;         /* the one that was prepared last; it points to the arrays below */
-    int32_t *tokens;      /* [max_num_batched_tokens] */
-    kl_segment *segments; /* [max_num_seqs], one for each of the scheduler's chunks */
-    kl_readout *readouts; /* [max_num_batched_tokens] */
-    kl_sample *samples;   /* [max_num_batched_tokens] */
-    float *logits;        /* [max_num_seqs + rationed rows][vocabulary], touched only on use */
-    int32_t logits_rows_used;
+    kl_flight flights[2];
+    kl_flight *prepared;  /* in this turn; it may have no rows */
+    kl_flight *in_flight; /* submitted in an earlier turn, or NULL */
 } kl_step_loop;
 
 /* Call kl_step_loop_free even if this fails. */
@@ -30,12 +39,14 @@ void kl_step_loop_free(kl_step_loop *loop);
 void kl_step_loop_add(kl_step_loop *loop, keel_request *request);
 void kl_step_loop_cancel(kl_step_loop *loop, keel_request *request);
 
-/* Plans the next step, which has no rows if there is nothing left to do. */
+/* Plans the next step, which has no rows if there is nothing to do before the one in flight ends.
+ */
 void kl_step_loop_prepare(kl_step_loop *loop);
 
-/* Announces the events so far, and runs the prepared step. Its own events wait for the next call,
- * when a GPU has work to get on with while their readers are woken. */
-void kl_step_loop_run(kl_step_loop *loop);
+/* Announces the events so far, submits the prepared step and waits for the oldest, unless that is
+ * the prepared one and the next can be planned ahead of it. Its events wait for the next call, when
+ * a GPU has work to get on with while their readers are woken. False if there was nothing to do. */
+bool kl_step_loop_run(kl_step_loop *loop);
 
 keel_engine_stats kl_step_loop_stats(const kl_step_loop *loop);
 

@@ -104,6 +104,8 @@ bool openai_call_submit(openai_call *call, void (*notify)(void *argument), void 
         reply_prompt *prompt = &call->prompts[i];
         options.prompt = ids_in(&prompt->source->ids);
         options.prompt_count = id_count(&prompt->source->ids);
+        options.marks = prompt->source->marks;
+        options.mark_count = prompt->source->mark_count;
         options.seed = prompt->source->seed;
         keel_error cause;
         if (keel_engine_submit(call->service->engine, &options, &prompt->running, &cause)) {

@@ -108,16 +108,18 @@ static bool encode_chat(request *parsed, keel_model *model, const keel_chat *cha
                         openai_error *error) {
     keel_error cause;
     const keel_chat_template *chat_template;
+    request_prompt *prompt = &parsed->prompts[0];
     int32_t *tokens;
     size_t count;
     if (keel_model_get_chat_template(model, &chat_template, &cause) ||
-        keel_chat_encode(chat_template, chat, &tokens, &count, &cause)) {
+        keel_chat_encode_with_marks(chat_template, chat, &tokens, &count, &prompt->marks,
+                                    &prompt->mark_count, &cause)) {
         const char *param = "messages";
         if (strcmp(cause.field, "template_arguments") == 0) param = "chat_template_kwargs";
         if (strcmp(cause.field, "continue_final_message") == 0) param = cause.field;
         return fail_from_library(error, &cause, param);
     }
-    buffer *ids = &parsed->prompts[0].ids;
+    buffer *ids = &prompt->ids;
     bool appended = true;
     if (parsed->add_special_tokens) {
         appended = append_wrapped(parsed, tokens, count, ids, error);

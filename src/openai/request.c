@@ -119,6 +119,7 @@ void request_free(request *parsed) {
     for (size_t i = 0; i < parsed->prompt_count; i++) {
         buffer_free(&parsed->prompts[i].ids);
         buffer_free(&parsed->prompts[i].text);
+        keel_free(parsed->prompts[i].marks);
     }
     free(parsed->prompts);
     buffer_free(&parsed->stop_text);

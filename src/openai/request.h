@@ -5,8 +5,10 @@
 #include "openai/openai.h"
 
 typedef struct request_prompt {
-    buffer ids;  /* int32_t */
-    buffer text; /* kept only for echo */
+    buffer ids;     /* int32_t */
+    buffer text;    /* kept only for echo */
+    int32_t *marks; /* a chat's, from the library */
+    size_t mark_count;
     uint64_t seed;
     bool negative_seed; /* how the request spelled it */
 } request_prompt;
@@ -18,7 +20,8 @@ typedef struct request {
     size_t prompt_count;
     bool one_seed; /* all prompts have the same */
 
-    /* Everything but the prompt, the seed and the callback. Its pointers point into the buffers. */
+    /* Everything but the prompt, its marks, the seed and the callback. It points into the buffers.
+     */
     keel_request_options options;
     buffer stop_text, stops, stop_ids, biases, cache_salt;
 

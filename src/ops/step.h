@@ -30,9 +30,15 @@ typedef struct kl_readout {
     const uint32_t *mask;
 } kl_readout;
 
+/* In a step's `tokens`, the token that readout `index` of the step before it draws. If that row is
+ * not finite, any token of the vocabulary will do. Only for a backend with carried_readouts. */
+static inline int32_t kl_carried_token(int32_t index) {
+    return -1 - index;
+}
+
 typedef struct kl_step {
     int32_t row_count, segment_count, readout_count;
-    const int32_t *tokens;      /* [row_count], each below the vocabulary */
+    const int32_t *tokens;      /* [row_count], each below the vocabulary or carried */
     const kl_segment *segments; /* in row order, covering every row */
     /* By ascending row, one a row at most. Only a segment's last row may draw a token. */
     const kl_readout *readouts;

@@ -19,6 +19,8 @@ keel_status kl_tokenizer_encode_marked(const keel_tokenizer *tokenizer, const ch
                                        size_t length, const uint8_t *literal, uint32_t flags,
                                        int32_t **tokens, size_t *count, keel_error *error);
 
+bool kl_tokenizer_is_control(const keel_tokenizer *tokenizer, int32_t token);
+
 /* tokenizer_config.json; an empty object if there is none. Borrowed, and read-only. */
 const json_t *kl_tokenizer_config(const keel_tokenizer *tokenizer);
 

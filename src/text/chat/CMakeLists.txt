@@ -1,1 +1,1 @@
-target_sources(keel_objects PRIVATE json_value.c messages.c render.c template.c)
+target_sources(keel_objects PRIVATE json_value.c marks.c messages.c render.c template.c)

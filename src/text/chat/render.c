@@ -1,10 +1,12 @@
 /* From a chat to its prompt. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/buffer.h"
 #include "base/options.h"
 #include "base/sizes.h"
 #include "text/chat/json_value.h"
+#include "text/chat/marks.h"
 #include "text/chat/messages.h"
 #include "text/chat/template.h"
 #include "text/jinja/string_ops.h"
@@ -25,6 +27,7 @@ typedef struct rendering {
     const kl_jinja *jinja;
     kl_dict variables;
     kl_string prompt;
+    size_t tail_bytes; /* of the prompt, after the last byte that the caller wrote */
 } rendering;
 
 /* Parses a field of the chat, which must hold `kind`. NULL and JSON's null give none. */
@@ -167,6 +170,12 @@ static void render_continuation(kl_run *run, rendering *job, kl_list messages) {
     if (trims) job->prompt = kl_string_strip(run, job->prompt, NULL, KL_RIGHT);
 }
 
+static size_t tail_bytes(kl_string prompt) {
+    size_t end = prompt.length;
+    while (prompt.origins && end && prompt.origins[end - 1] == KL_FROM_TEMPLATE) end--;
+    return prompt.length - end;
+}
+
 static void render_chat(kl_run *run, void *argument) {
     rendering *job = argument;
     set_variables(run, job);
@@ -177,30 +186,28 @@ static void render_chat(kl_run *run, void *argument) {
         render_messages(run, job, messages);
     }
     if (!job->prompt.length) job->prompt = kl_string_of("");
+    job->tail_bytes = tail_bytes(job->prompt);
     if (job->chat.parse_control_tokens) job->prompt.origins = NULL;
 }
 
 /* The prompt lives in `run`, which the caller releases. */
-static keel_status render(kl_run *run, const keel_chat_template *chat_template,
-                          const keel_chat *chat, kl_string *prompt, keel_error *error) {
-    rendering job = {.chat_template = chat_template, .field = ""};
-    KL_TRY(kl_copy_options(&job.chat, sizeof job.chat, chat, error));
-    const keel_status status = kl_run_guard(run, render_chat, &job);
-    if (status != KEEL_OK) {
-        const char *field = status == KEEL_INVALID_ARGUMENT ? job.field : "";
-        return KL_FAIL_FIELD(error, status, field, "%s", run->error.message);
-    }
-    *prompt = job.prompt;
-    return KEEL_OK;
+static keel_status render(kl_run *run, rendering *job, const keel_chat_template *chat_template,
+                          const keel_chat *chat, keel_error *error) {
+    *job = (rendering){.chat_template = chat_template, .field = ""};
+    KL_TRY(kl_copy_options(&job->chat, sizeof job->chat, chat, error));
+    const keel_status status = kl_run_guard(run, render_chat, job);
+    if (status == KEEL_OK) return KEEL_OK;
+    const char *field = status == KEEL_INVALID_ARGUMENT ? job->field : "";
+    return KL_FAIL_FIELD(error, status, field, "%s", run->error.message);
 }
 
 keel_status keel_chat_render(const keel_chat_template *chat_template, const keel_chat *chat,
                              char **text, size_t *length, keel_error *error) {
     kl_run run = {.limits = limits};
-    kl_string prompt;
+    rendering job;
     kl_buffer copy = {0};
-    keel_status status = render(&run, chat_template, chat, &prompt, error);
-    if (status == KEEL_OK && !kl_buffer_append(&copy, prompt.bytes, prompt.length)) {
+    keel_status status = render(&run, &job, chat_template, chat, error);
+    if (status == KEEL_OK && !kl_buffer_append(&copy, job.prompt.bytes, job.prompt.length)) {
         status = KL_FAIL_MEMORY(error);
     }
     kl_run_release(&run);
@@ -209,18 +216,38 @@ keel_status keel_chat_render(const keel_chat_template *chat_template, const keel
     return status;
 }
 
-keel_status keel_chat_encode(const keel_chat_template *chat_template, const keel_chat *chat,
-                             int32_t **tokens, size_t *count, keel_error *error) {
+keel_status keel_chat_encode_with_marks(const keel_chat_template *chat_template,
+                                        const keel_chat *chat, int32_t **tokens, size_t *count,
+                                        int32_t **marks, size_t *mark_count, keel_error *error) {
     *tokens = NULL;
-    *count = 0;
+    *count = *mark_count = 0;
+    *marks = calloc(KL_CHAT_MARKS, sizeof **marks);
+    if (!*marks) return KL_FAIL_MEMORY(error);
+    const keel_tokenizer *tokenizer = chat_template->tokenizer;
     kl_run run = {.limits = limits};
-    kl_string prompt;
-    keel_status status = render(&run, chat_template, chat, &prompt, error);
+    rendering job;
+    keel_status status = render(&run, &job, chat_template, chat, error);
     if (status == KEEL_OK) {
         /* The template writes any BOS that the model wants, so the tokenizer must add none. */
-        status = kl_tokenizer_encode_marked(chat_template->tokenizer, prompt.bytes, prompt.length,
-                                            prompt.origins, 0, tokens, count, error);
+        status = kl_tokenizer_encode_marked(tokenizer, job.prompt.bytes, job.prompt.length,
+                                            job.prompt.origins, 0, tokens, count, error);
     }
     kl_run_release(&run);
+    if (status == KEEL_OK) {
+        *mark_count = kl_find_chat_marks(tokenizer, *tokens, *count, job.tail_bytes, *marks);
+    } else {
+        free(*marks);
+        *marks = NULL;
+    }
     return status;
+}
+
+keel_status keel_chat_encode(const keel_chat_template *chat_template, const keel_chat *chat,
+                             int32_t **tokens, size_t *count, keel_error *error) {
+    int32_t *marks;
+    size_t mark_count;
+    KL_TRY(keel_chat_encode_with_marks(chat_template, chat, tokens, count, &marks, &mark_count,
+                                       error));
+    free(marks);
+    return KEEL_OK;
 }

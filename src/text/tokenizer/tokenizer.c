@@ -75,6 +75,10 @@ int32_t keel_tokenizer_special_token(const keel_tokenizer *tokenizer, const char
     return kl_vocabulary_find(&tokenizer->vocabulary, spelling, KL_TOKEN_IN_MODEL | KL_TOKEN_ADDED);
 }
 
+bool kl_tokenizer_is_control(const keel_tokenizer *tokenizer, int32_t token) {
+    return kl_vocabulary_flags(&tokenizer->vocabulary, token) & KL_TOKEN_CONTROL;
+}
+
 const json_t *kl_tokenizer_config(const keel_tokenizer *tokenizer) {
     return tokenizer->config;
 }

@@ -1,4 +1,4 @@
-add_library(engine_harness STATIC harness.c)
+add_library(engine_harness STATIC harness.c late_backend.c)
 target_link_libraries(engine_harness PUBLIC test_support)
 
 add_library(backend_spy OBJECT backend_spy.c)

@@ -59,7 +59,7 @@ static double measure(keel_model *model, int32_t running, int32_t waiting, bool 
             while (keel_request_poll(requests[i])) continue;
         }
     }
-    assert_int_equal(engine->loop.step.row_count, running);
+    assert_int_equal(engine->loop.prepared->step.row_count, running);
     for (int32_t i = 0; i < count; i++) keel_request_release(requests[i]);
     free(requests);
     keel_engine_destroy(engine);

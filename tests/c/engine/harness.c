@@ -15,6 +15,16 @@ tiny_model cheap_shape(void) {
     return shape;
 }
 
+tiny_model cheap_hybrid_shape(void) {
+    tiny_model shape = tiny_model_of("qwen3_5");
+    shape.layers = 2;
+    shape.hidden = 18;
+    shape.feed_forward = 23;
+    shape.vocabulary = 61;
+    shape.context = 2048;
+    return shape;
+}
+
 test_model open_model(kl_path folder) {
     test_model opened = {.folder = folder};
     keel_error error;
@@ -78,6 +88,11 @@ void poison_free_pages(keel_engine *engine) {
         if (kl_page_pool_holders(&scheduler->pool, page)) continue;
         if (kl_prefix_cache_has(&scheduler->cache, page)) continue;
         assert_ok(engine->backend->methods->fill_page(engine->backend, page, 0xff, &error));
+    }
+    for (int32_t slot = 0; slot < scheduler->limits.state_count; slot++) {
+        if (kl_page_pool_holders(&scheduler->states.slots, slot)) continue;
+        if (scheduler->states.snapshots[slot].exists) continue;
+        assert_ok(engine->backend->methods->fill_state(engine->backend, slot, 0xff, &error));
     }
 }
 

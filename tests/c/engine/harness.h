@@ -15,6 +15,9 @@ typedef struct test_model {
 /* One layer and 61 tokens, for tests in which the arithmetic hardly matters. */
 tiny_model cheap_shape(void);
 
+/* Likewise, with a recurrent layer before the one that attends, and a context of 2,048. */
+tiny_model cheap_hybrid_shape(void);
+
 /* Opens a folder from tiny_model_write, which close_model removes. */
 test_model open_model(kl_path folder);
 void close_model(test_model *model);
@@ -33,7 +36,7 @@ keel_engine *open_engine(keel_model *model, keel_options options);
 bool turn(keel_engine *engine);
 keel_engine_stats stats_of(keel_engine *engine);
 
-/* Sets every byte of each page that is neither held nor cached, which makes its values NaN. */
+/* Sets every byte of each page and state slot that is neither held nor cached, which gives NaNs. */
 void poison_free_pages(keel_engine *engine);
 
 void fill_tokens(int32_t *tokens, int32_t count, int32_t vocabulary, uint64_t seed);

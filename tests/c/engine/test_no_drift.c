@@ -1,6 +1,7 @@
 /* The promise: under any schedule, a request gives the bits of its solo run.
  *
- *   test_no_drift [--device D] [--numerics P] [--seed S] [--rounds R] [--crowd N] [--model FOLDER]
+ *   test_no_drift [--device D] [--numerics P] [--seed S] [--first F] [--rounds R] [--crowd N]
+ *                 [--model FOLDER]
  *
  * Each round takes the next tiny model, runs a fresh mix of requests alone on the CPU, and then
  * throws the mix at several schedules on the device. With --model, every round uses that model and
@@ -11,33 +12,47 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
+#include "late_backend.h"
 #include "workload.h"
 
-/* After the family and type: layers, hidden size, feed-forward size, heads, KV heads, head size,
- * vocabulary, context and whether the head is tied. The first six are cheap enough for any CPU. */
-static const tiny_model SHAPES[] = {
-    {"qwen3", KL_BF16, 2, 38, 51, 2, 1, 16, 101, 512, false, 0, 0},
-    {"qwen2", KL_F16, 2, 46, 135, 3, 1, 40, 211, 512, true, 0, 0},
-    {"llama", KL_F32, 2, 32, 48, 9, 1, 8, 96, 512, false, 0, 0},
-    {"mistral", KL_BF16, 1, 130, 70, 2, 2, 64, 67, 512, false, 0, 0},
-    {"qwen3", KL_F16, 1, 24, 40, 1, 1, 256, 300, 512, true, 0, 0},
-    {"qwen2", KL_BF16, 1, 20, 33, 4, 1, 128, 75, 512, false, 0, 0},
-    {"llama", KL_BF16, 2, 64, 128, 14, 2, 22, 128, 512, true, 0, 0},
-    {"qwen3", KL_BF16, 2, 256, 384, 16, 2, 128, 1031, 512, true, 0, 0},
-    {"mistral", KL_F16, 3, 200, 264, 10, 2, 80, 517, 512, false, 0, 0},
-    {"qwen2", KL_F32, 2, 96, 160, 6, 1, 96, 256, 512, false, 0, 0},
+/* The other sizes are those of tiny_model_of. */
+typedef struct shape {
+    const char *family;
+    kl_dtype dtype;
+    int32_t layers, hidden, feed_forward, heads, kv_heads, head_size, vocabulary;
+    bool tied;
+    int32_t state_size; /* of a recurrent layer's keys and values, or 0 */
+} shape;
+
+/* The first SMALL_SHAPES are cheap enough for any CPU. A hybrid of one layer has no attention. */
+static const shape SHAPES[] = {
+    {"qwen3", KL_BF16, 2, 38, 51, 2, 1, 16, 101, false, 0},
+    {"qwen3_5_moe", KL_BF16, 2, 22, 30, 2, 1, 12, 71, true, 6},
+    {"qwen2", KL_F16, 2, 46, 135, 3, 1, 40, 211, true, 0},
+    {"qwen3_5", KL_F16, 3, 30, 41, 4, 2, 14, 83, false, 0},
+    {"llama", KL_F32, 2, 32, 48, 9, 1, 8, 96, false, 0},
+    {"qwen3_moe", KL_F32, 2, 26, 33, 2, 2, 10, 64, false, 0},
+    {"mistral", KL_BF16, 1, 130, 70, 2, 2, 64, 67, false, 0},
+    {"qwen3_5", KL_BF16, 1, 20, 27, 2, 1, 16, 59, true, 16},
+    {"qwen3", KL_F16, 1, 24, 40, 1, 1, 256, 300, true, 0},
+    {"qwen2", KL_BF16, 1, 20, 33, 4, 1, 128, 75, false, 0},
+    {"llama", KL_BF16, 2, 64, 128, 14, 2, 22, 128, true, 0},
+    {"qwen3", KL_BF16, 2, 256, 384, 16, 2, 128, 1031, true, 0},
+    {"mistral", KL_F16, 3, 200, 264, 10, 2, 80, 517, false, 0},
+    {"qwen2", KL_F32, 2, 96, 160, 6, 1, 96, 256, false, 0},
+    {"qwen3_5_moe", KL_BF16, 4, 128, 192, 4, 1, 256, 401, false, 128},
 };
 
-enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 6, NEVER = -1 };
+enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 10, NEVER = -1 };
 
 typedef struct trial {
     const char *device, *numerics, *model_folder;
     bool on_gpu;
     uint64_t seed, random;
-    int32_t rounds, crowd;
+    int32_t first_round, rounds, crowd;
 
     /* What really happened. */
-    uint64_t cached_tokens, preemptions;
+    uint64_t cached_tokens, preemptions, overlapped_steps;
     int32_t cancellations, mixed_steps, most_segments, most_rows;
 } trial;
 
@@ -79,6 +94,13 @@ static keel_options random_options(trial *test, int32_t page_size, int32_t pool_
     options.max_num_batched_tokens = between(test, 4, between(test, 0, 1) ? 40 : 400);
     options.enforce_eager = between(test, 0, 2) == 0;
     return options;
+}
+
+/* From none to spare for snapshots to plenty. */
+static void choose_state_slots(trial *test, keel_options *options) {
+    const int32_t seats = options->max_num_seqs;
+    const int32_t spare[] = {0, 1, between(test, 2, seats + 2), 3 * seats + 8};
+    options->num_state_slots = seats + spare[between(test, 0, KL_COUNT(spare) - 1)];
 }
 
 /* Everything at once, with room for all of it: the widest and tallest steps. */
@@ -144,9 +166,10 @@ static keel_engine *start_engine(keel_model *model, keel_options options, bool w
     const keel_runtime_info *info = keel_engine_get_info(engine);
     assert_string_equal(info->device, options.device);
     assert_string_equal(info->numerics, options.numerics);
-    print_message("  %s, %d threads, %d seats, %d rows, %d pages of %d%s%s\n", info->device_name,
-                  info->threads, info->max_num_seqs, info->max_num_batched_tokens, info->num_blocks,
-                  info->block_size, options.disable_prefix_caching ? ", no cache" : "",
+    print_message("  %s, %d threads, %d seats, %d rows, %d pages of %d, %d slots%s%s\n",
+                  info->device_name, info->threads, info->max_num_seqs,
+                  info->max_num_batched_tokens, info->num_blocks, info->block_size,
+                  info->num_state_slots, options.disable_prefix_caching ? ", no cache" : "",
                   options.enforce_eager ? ", eager" : "");
     return engine;
 }
@@ -168,9 +191,10 @@ static void compare_and_stop(trial *test, keel_engine *engine, const job *jobs, 
         free_transcript(&logs[i]);
     }
     const keel_engine_stats stats = stats_of(engine);
-    assert_int_equal(stats.running + stats.waiting + stats.used_blocks, 0);
+    assert_int_equal(stats.running + stats.waiting + stats.used_blocks + stats.used_state_slots, 0);
     test->cached_tokens += stats.cached_tokens;
     test->preemptions += stats.preemptions;
+    test->overlapped_steps += stats.overlapped_steps;
     keel_engine_destroy(engine);
 }
 
@@ -186,7 +210,9 @@ static bool should_cancel(schedule *plan, const job *asked, const transcript *lo
 }
 
 static void run_schedule(trial *test, keel_model *model, const workload *work, schedule plan) {
+    choose_state_slots(test, &plan.options);
     keel_engine *engine = start_engine(model, plan.options, false);
+    if (!test->on_gpu && between(test, 0, 2)) deliver_late(engine, between(test, 2, 12));
     poison_free_pages(engine);
     const int32_t count = plan.crowd_only ? QUARTET + test->crowd : work->job_count;
     transcript *logs = test_allocate((size_t)count, sizeof *logs);
@@ -201,7 +227,7 @@ static void run_schedule(trial *test, keel_model *model, const workload *work, s
                 keel_request_cancel(logs[i].request);
             }
         }
-        if (turn(engine)) note_step(test, &engine->loop.step);
+        if (turn(engine)) note_step(test, &engine->loop.prepared->step);
     }
     compare_and_stop(test, engine, work->jobs, logs, count);
     free(logs);
@@ -211,6 +237,7 @@ static void run_schedule(trial *test, keel_model *model, const workload *work, s
 static void run_threaded(trial *test, keel_model *model, const workload *work) {
     const keel_options options = random_options(test, any_page_size(test, 32), 1024);
     keel_engine *engine = start_engine(model, options, true);
+    if (!test->on_gpu) deliver_late(engine, QUARTET + test->crowd);
     const int32_t count = QUARTET + test->crowd;
     transcript *logs = test_allocate((size_t)count, sizeof *logs);
     for (int32_t i = 0; i < count; i++) logs[i] = submit(engine, &work->jobs[i].options);
@@ -227,8 +254,8 @@ static void run_quartet(trial *test, keel_model *model, const workload *work) {
     transcript logs[QUARTET];
     for (int32_t i = 0; i < QUARTET; i++) logs[i] = submit(engine, &work->jobs[i].options);
     turn(engine);
-    assert_int_equal(engine->loop.step.segment_count, QUARTET);
-    assert_int_equal(engine->loop.step.row_count, 24);
+    assert_int_equal(engine->loop.prepared->step.segment_count, QUARTET);
+    assert_int_equal(engine->loop.prepared->step.row_count, 24);
     compare_and_stop(test, engine, work->jobs, logs, QUARTET);
 }
 
@@ -273,6 +300,15 @@ static void run_decode_rows(keel_context *context, const job *scoring) {
     }
 }
 
+/* Goes back into the middle of what run_decode_rows left, and on from there. */
+static void run_truncated_rows(keel_context *context, const job *scoring, int32_t position) {
+    const keel_row row = {scoring->prompt[position], position, 1, true};
+    keel_error error;
+    assert_ok(keel_context_truncate(context, 1, position, &error));
+    assert_ok(keel_context_forward(context, &row, 1, &error));
+    expect_row(context, 0, &scoring->solo.prompt.tokens[position], scoring->solo.vocabulary);
+}
+
 static void run_rows(trial *test, keel_model *model, const workload *work) {
     keel_options options = random_options(test, any_page_size(test, 64), 2 * LONGEST_SEQUENCE);
     options.cpu_isa = "auto";
@@ -283,6 +319,7 @@ static void run_rows(trial *test, keel_model *model, const workload *work) {
     assert_ok(keel_context_create(model, &options, &context, &error));
     run_quartet_rows(context, work);
     run_decode_rows(context, work->scoring);
+    run_truncated_rows(context, work->scoring, between(test, 1, 50));
     keel_context_destroy(context);
 }
 
@@ -303,6 +340,7 @@ static void run_round(trial *test, keel_model *model, int32_t round) {
         make_workload(solo_engine, test->crowd, page_size, round, test_random(&test->random));
     keel_engine_destroy(solo_engine);
 
+    const uint64_t cached_before = test->cached_tokens;
     run_quartet(test, model, work);
     run_rows(test, model, work);
     run_schedule(test, model, work, roomy_schedule(test, page_size));
@@ -310,15 +348,31 @@ static void run_round(trial *test, keel_model *model, int32_t round) {
     run_schedule(test, model, work, thrashing_schedule(test, any_page_size(test, 16)));
     run_schedule(test, model, work, unruly_schedule(test, any_page_size(test, 128)));
     run_threaded(test, model, work);
+    assert_true(test->cached_tokens > cached_before);
     free_workload(work);
 }
 
+static test_model open_shape(const shape *sizes, uint64_t seed) {
+    tiny_model model = tiny_model_of(sizes->family);
+    model.dtype = sizes->dtype;
+    model.layers = sizes->layers;
+    model.hidden = sizes->hidden;
+    model.feed_forward = sizes->feed_forward;
+    model.heads = sizes->heads;
+    model.kv_heads = sizes->kv_heads;
+    model.head_size = sizes->head_size;
+    model.vocabulary = sizes->vocabulary;
+    model.tied = sizes->tied;
+    model.seed = seed;
+    if (sizes->state_size) model.key_size = model.value_size = sizes->state_size;
+    return open_model(tiny_model_write(&model));
+}
+
 static void run_tiny_round(trial *test, int32_t round) {
-    tiny_model shape = SHAPES[(size_t)round % KL_COUNT(SHAPES)];
-    shape.seed = test_random(&test->random);
-    print_message("  %s in %s, with %d heads of %d over %d\n", shape.family,
-                  kl_dtype_name(shape.dtype), shape.heads, shape.head_size, shape.kv_heads);
-    test_model tiny = open_model(tiny_model_write(&shape));
+    const shape *sizes = &SHAPES[(size_t)round % KL_COUNT(SHAPES)];
+    print_message("  %s in %s, with %d heads of %d over %d\n", sizes->family,
+                  kl_dtype_name(sizes->dtype), sizes->heads, sizes->head_size, sizes->kv_heads);
+    test_model tiny = open_shape(sizes, test_random(&test->random));
     run_round(test, tiny.model, round);
     close_model(&tiny);
 }
@@ -329,7 +383,7 @@ static void test_schedules_give_the_bits_of_solo_runs(void **state) {
     keel_error error;
     if (test->model_folder) assert_ok(keel_model_open(test->model_folder, &given, &error));
     test->random = test->seed;
-    for (int32_t round = 0; round < test->rounds; round++) {
+    for (int32_t round = test->first_round; round < test->first_round + test->rounds; round++) {
         print_message("seed %" PRIu64 ", round %d\n", test->seed, round);
         if (given) {
             run_round(test, given, round);
@@ -338,11 +392,12 @@ static void test_schedules_give_the_bits_of_solo_runs(void **state) {
         }
     }
     keel_model_close(given);
-    print_message("%" PRIu64 " cached tokens, %" PRIu64 " preemptions, %d streams cancelled, %d "
+    print_message("%" PRIu64 " cached tokens, %" PRIu64 " preemptions, %" PRIu64
+                  " overlapped steps, %d streams cancelled, %d "
                   "mixed steps, up to %d sequences and %d rows in a step\n",
-                  test->cached_tokens, test->preemptions, test->cancellations, test->mixed_steps,
-                  test->most_segments, test->most_rows);
-    assert_true(test->cached_tokens > 0);
+                  test->cached_tokens, test->preemptions, test->overlapped_steps,
+                  test->cancellations, test->mixed_steps, test->most_segments, test->most_rows);
+    assert_true(test->on_gpu || test->overlapped_steps > 0);
     assert_true(test->preemptions > 0);
     assert_true(test->cancellations > 0);
     assert_true(test->mixed_steps > 0);
@@ -351,7 +406,7 @@ static void test_schedules_give_the_bits_of_solo_runs(void **state) {
 }
 
 static bool device_is_missing(const trial *test) {
-    test_model tiny = open_model(tiny_model_write(&SHAPES[0]));
+    test_model tiny = open_shape(&SHAPES[0], 0);
     const keel_options options = complete_options((keel_options){.device = test->device});
     keel_context *context;
     keel_error error;
@@ -365,19 +420,17 @@ static bool device_is_missing(const trial *test) {
 
 static bool parse_arguments(trial *test, int argc, char **argv) {
     static const struct option flags[] = {
-        {"device", required_argument, NULL, 'd'},
-        {"numerics", required_argument, NULL, 'n'},
-        {"seed", required_argument, NULL, 's'},
-        {"rounds", required_argument, NULL, 'r'},
-        {"crowd", required_argument, NULL, 'c'},
-        {"model", required_argument, NULL, 'm'},
-        {0},
+        {"device", required_argument, NULL, 'd'}, {"numerics", required_argument, NULL, 'n'},
+        {"seed", required_argument, NULL, 's'},   {"first", required_argument, NULL, 'f'},
+        {"rounds", required_argument, NULL, 'r'}, {"crowd", required_argument, NULL, 'c'},
+        {"model", required_argument, NULL, 'm'},  {0},
     };
     for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1;) {
         switch (flag) {
         case 'd': test->device = optarg; break;
         case 'n': test->numerics = optarg; break;
         case 's': test->seed = strtoull(optarg, NULL, 10); break;
+        case 'f': test->first_round = (int32_t)strtol(optarg, NULL, 10); break;
         case 'r': test->rounds = (int32_t)strtol(optarg, NULL, 10); break;
         case 'c': test->crowd = (int32_t)strtol(optarg, NULL, 10); break;
         case 'm': test->model_folder = optarg; break;
@@ -387,14 +440,15 @@ static bool parse_arguments(trial *test, int argc, char **argv) {
     test->on_gpu = strcmp(test->device, "cpu") != 0;
     if (!test->rounds) test->rounds = test->on_gpu ? (int32_t)KL_COUNT(SHAPES) : SMALL_SHAPES;
     if (!test->crowd) test->crowd = test->on_gpu ? GPU_CROWD : CPU_CROWD;
-    return optind == argc && test->rounds > 0 && test->crowd > 0 && test->crowd <= MOST_JOBS - 32;
+    return optind == argc && test->first_round >= 0 && test->rounds > 0 && test->crowd > 0 &&
+           test->crowd <= MOST_JOBS - 32;
 }
 
 int main(int argc, char **argv) {
     trial test = {.device = "cpu", .numerics = "portable", .seed = 1};
     if (!parse_arguments(&test, argc, argv)) {
-        fprintf(stderr, "usage: test_no_drift [--device D] [--numerics P] [--seed S] [--rounds R] "
-                        "[--crowd N] [--model FOLDER]\n");
+        fprintf(stderr, "usage: test_no_drift [--device D] [--numerics P] [--seed S] [--first F] "
+                        "[--rounds R] [--crowd N] [--model FOLDER]\n");
         return 2;
     }
     if (test.on_gpu && device_is_missing(&test)) return TEST_SKIPPED;

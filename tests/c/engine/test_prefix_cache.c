@@ -60,7 +60,7 @@ static void test_a_request_does_not_wait_for_another_salt(void **state) {
     options.cache_salt = "a";
     transcript salted = submit(engine, &options);
     turn(engine);
-    assert_int_equal(engine->loop.step.row_count, 80);
+    assert_int_equal(engine->loop.prepared->step.row_count, 80);
     free_transcript(&plain);
     free_transcript(&salted);
     keel_engine_destroy(engine);

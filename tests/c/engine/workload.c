@@ -107,6 +107,10 @@ static void add_mixed_job(maker *make, int32_t prompt_count) {
     if (one_in(make, 6)) options->cache_salt = one_in(make, 2) ? "a" : "b";
     options->prompt_logprobs = one_in(make, 3);
     if (options->prompt_logprobs && one_in(make, 4)) options->max_tokens = 0;
+    options->marks = mixed->marks;
+    options->mark_count = (size_t)between(make, 0, KL_COUNT(mixed->marks));
+    for (size_t i = 0; i < options->mark_count; i++)
+        mixed->marks[i] = between(make, 0, prompt_count);
     if (options->logit_bias) {
         mixed->stop_token = mixed->bias[1].token;
         options->stop_token_ids = &mixed->stop_token;
@@ -123,6 +127,8 @@ static void add_rollouts(maker *make) {
     rollouts->options.top_k = 0;
     rollouts->options.top_p = 1;
     rollouts->options.min_p = 0;
+    rollouts->options.repetition_penalty = 1; /* so that steps are planned ahead */
+    rollouts->options.presence_penalty = rollouts->options.frequency_penalty = 0;
     rollouts->options.n = 3;
     rollouts->options.prompt_logprobs = true;
     rollouts->never_cancelled = true;

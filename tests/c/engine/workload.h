@@ -12,7 +12,7 @@ enum {
 };
 
 typedef struct job {
-    int32_t prompt[LONGEST_SEQUENCE], stop_token;
+    int32_t prompt[LONGEST_SEQUENCE], stop_token, marks[3];
     keel_logit_bias bias[2];
     keel_request_options options;
     bool never_cancelled;
