@@ -16,7 +16,7 @@ typedef struct inspect_settings {
 
 static const flag inspect_flags[] = {
     {"max-model-len", "N", flag_tokens, offsetof(inspect_settings, max_model_len),
-     "tokens to size the KV for (default: the model's)"},
+     "tokens to size the memory for (default: the model's)"},
     {"json", NULL, flag_on, offsetof(inspect_settings, json), "print JSON"},
     {0},
 };
@@ -33,7 +33,7 @@ typedef struct model_facts {
     type_total types[MOST_TYPES];
     size_t type_count;
     int32_t max_model_len;
-    uint64_t kv_bytes;
+    uint64_t kv_bytes, total_bytes; /* for one sequence of max_model_len */
     const keel_tokenizer *tokenizer;
     bool has_template;
     keel_error template_error; /* why it has none */
@@ -65,6 +65,8 @@ static int gather_facts(keel_model *model, int32_t max_model_len, model_facts *f
                max_model_len, facts->info->context_length);
     }
     facts->kv_bytes = facts->info->kv_bytes_per_token * (uint64_t)facts->max_model_len;
+    facts->total_bytes =
+        facts->info->weight_bytes + facts->kv_bytes + facts->info->state_bytes_per_sequence;
     keel_request_defaults(model, &facts->sampling, sizeof facts->sampling);
     add_up_types(model, facts);
     return EXIT_OK;
@@ -84,6 +86,23 @@ static void write_sampling(buffer *out, const keel_request_options *sampling) {
     buffer_text(out, "}");
 }
 
+/* A model without such layers has no such member. */
+static void write_special_layers(buffer *out, const keel_model_info *info) {
+    if (info->recurrent_layers) {
+        buffer_format(out, ",\"recurrent\":{\"layers\":%d,\"key_heads\":%d,\"value_heads\":%d",
+                      info->recurrent_layers, info->recurrent_key_heads,
+                      info->recurrent_value_heads);
+        buffer_format(out, ",\"key_size\":%d,\"value_size\":%d}", info->recurrent_key_size,
+                      info->recurrent_value_size);
+    }
+    if (info->expert_layers) {
+        buffer_format(out, ",\"experts\":{\"layers\":%d,\"count\":%d,\"per_token\":%d",
+                      info->expert_layers, info->experts, info->experts_per_token);
+        buffer_format(out, ",\"size\":%d,\"shared_size\":%d,\"active_parameters\":%" PRIu64 "}",
+                      info->expert_size, info->shared_expert_size, info->active_parameters);
+    }
+}
+
 static void write_json(buffer *out, const model_facts *facts) {
     const keel_model_info *info = facts->info;
     buffer_text(out, "{");
@@ -96,6 +115,7 @@ static void write_json(buffer *out, const model_facts *facts) {
     buffer_format(out, ",\"vocabulary_size\":%d,\"context_length\":%d,\"tied_head\":%s",
                   info->vocabulary_size, info->context_length, info->tied_head ? "true" : "false");
     buffer_member(out, "rotary", info->rotary);
+    write_special_layers(out, info);
     buffer_format(out, ",\"parameters\":%" PRIu64 ",\"weight_bytes\":%" PRIu64 ",\"types\":[",
                   info->parameters, info->weight_bytes);
     for (const type_total *type = facts->types; type < facts->types + facts->type_count; type++) {
@@ -109,6 +129,8 @@ static void write_json(buffer *out, const model_facts *facts) {
     buffer_format(out, "],\"kv_bytes_per_token\":%" PRIu64, info->kv_bytes_per_token);
     buffer_format(out, ",\"max_model_len\":%d,\"kv_bytes\":%" PRIu64, facts->max_model_len,
                   facts->kv_bytes);
+    buffer_format(out, ",\"state_bytes\":%" PRIu64 ",\"total_bytes\":%" PRIu64,
+                  info->state_bytes_per_sequence, facts->total_bytes);
     buffer_format(out, ",\"has_tokenizer\":%s,\"has_chat_template\":%s,\"eos_tokens\":[",
                   facts->tokenizer ? "true" : "false", facts->has_template ? "true" : "false");
     buffer_ids(out, info->eos_tokens, info->eos_token_count);
@@ -140,6 +162,35 @@ static void write_memory(buffer *out, const model_facts *facts) {
     write_size(out, facts->info->kv_bytes_per_token, " a token, ");
     write_size(out, facts->kv_bytes, "");
     buffer_format(out, " for a sequence of %d\n", facts->max_model_len);
+    if (facts->info->recurrent_layers) {
+        buffer_text(out, "state          ");
+        write_size(out, facts->info->state_bytes_per_sequence,
+                   " a sequence, and as much for each snapshot\n");
+    }
+    buffer_text(out, "memory         ");
+    write_size(out, facts->total_bytes, " for the weights and that sequence\n");
+}
+
+static void write_layers(buffer *out, const keel_model_info *info) {
+    buffer_format(out, "layers         %d, hidden size %d", info->layers, info->hidden_size);
+    if (info->feed_forward_size)
+        buffer_format(out, ", feed-forward size %d", info->feed_forward_size);
+    buffer_format(out, "\nattention      %d heads and %d KV heads of size %d\n", info->heads,
+                  info->kv_heads, info->head_size);
+    if (info->recurrent_layers) {
+        buffer_format(
+            out,
+            "recurrent      in %d layers, %d key heads of size %d and %d value heads of size %d\n",
+            info->recurrent_layers, info->recurrent_key_heads, info->recurrent_key_size,
+            info->recurrent_value_heads, info->recurrent_value_size);
+    }
+    if (info->expert_layers) {
+        buffer_format(out, "experts        in %d layers, %d of %d of size %d", info->expert_layers,
+                      info->experts_per_token, info->experts, info->expert_size);
+        if (info->shared_expert_size)
+            buffer_format(out, " and a shared one of %d", info->shared_expert_size);
+        buffer_format(out, "; %" PRIu64 " parameters a token\n", info->active_parameters);
+    }
 }
 
 static void write_table(buffer *out, const model_facts *facts) {
@@ -148,10 +199,7 @@ static void write_table(buffer *out, const model_facts *facts) {
     buffer_format(out, "model          %s\n", facts->name);
     buffer_format(out, "architecture   %s, %" PRIu64 " parameters\n", info->architecture,
                   info->parameters);
-    buffer_format(out, "layers         %d, hidden size %d, feed-forward size %d\n", info->layers,
-                  info->hidden_size, info->feed_forward_size);
-    buffer_format(out, "attention      %d heads and %d KV heads of size %d\n", info->heads,
-                  info->kv_heads, info->head_size);
+    write_layers(out, info);
     buffer_format(out, "vocabulary     %d, head %s\n", info->vocabulary_size,
                   info->tied_head ? "tied" : "not tied");
     buffer_format(out, "context        %d tokens\n", info->context_length);
