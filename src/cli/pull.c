@@ -11,7 +11,8 @@ static const command_syntax syntax = {
     .operands = {"MODEL"},
     .description =
         "Downloads a model into the Hugging Face cache, or brings it up to date, and prints its\n"
-        "folder. MODEL is org/name, or org/name@revision for a branch, tag or commit.\n"
+        "path. MODEL is org/name, or org/name:Q4_K_M for one quantization of a GGUF repository.\n"
+        "Add @revision for a branch, tag or commit.\n"
         "\n"
         "Environment:\n"
         "  HF_TOKEN        an access token, for gated and private models\n"

@@ -40,7 +40,8 @@ int command_tokenize(int argc, char **argv) {
         .operands = {"MODEL"},
         .description =
             "Prints the token ids of standard input as a JSON array. Every byte counts, a last\n"
-            "newline too, and no BOS is added. The weights are neither read nor downloaded.\n"
+            "newline too, and no BOS is added. The weights are not read, and are downloaded only\n"
+            "where they share a GGUF file with the tokenizer.\n"
             "\n"
             "  printf 'Once upon a time' | keel tokenize MODEL\n",
         .groups = {{"Options", tokenize_flags, &add_special}},

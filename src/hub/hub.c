@@ -82,11 +82,14 @@ static keel_status resolve(const char *model, hub_goal goal, char **path, keel_e
     hub_cache cache;
     HUB_TRY(hub_parse_name(model, &name, error));
     HUB_TRY(hub_cache_locate(&name, &cache, error));
-    hub_snapshot snapshot = {.cache = &cache, .with_weights = goal != GET_TOKENIZER};
+    hub_snapshot snapshot = {
+        .cache = &cache, .quantization = name.quantization, .with_weights = goal != GET_TOKENIZER};
     keel_error cause;
-    const keel_status status = find_snapshot(&name, goal, &snapshot, &cause);
+    hub_path found;
+    keel_status status = find_snapshot(&name, goal, &snapshot, &cause);
+    if (status == KEEL_OK) status = hub_snapshot_locate(&snapshot, &found, &cause);
     if (status != KEEL_OK) return HUB_FAIL_AS(error, status, "%s: %s", model, cause.message);
-    return copy_path(hub_snapshot_path(&cache, &snapshot.commit).text, path, error);
+    return copy_path(found.text, path, error);
 }
 
 keel_status hub_resolve(const char *model, char **path, keel_error *error) {

@@ -49,6 +49,18 @@ static bool take_part(const char **text, char part[HUB_PART_MAX + 1]) {
     return !strstr(part, "--") && !strstr(part, "..");
 }
 
+/* Copies what lies between `mark` and any of `ends`, if `text` has the mark. False if that is bad.
+ */
+static bool take_suffix(const char *text, char mark, const char *ends,
+                        char suffix[HUB_NAME_MAX + 1]) {
+    const char *start = strchr(text, mark);
+    if (!start) return true;
+    const size_t length = strcspn(++start, ends);
+    if (length > HUB_NAME_MAX || strchr(start + length, mark)) return false;
+    snprintf(suffix, HUB_NAME_MAX + 1, "%.*s", (int)length, start);
+    return hub_is_safe_path(suffix);
+}
+
 keel_status hub_parse_name(const char *text, hub_name *name, keel_error *error) {
     const char *rest = text;
     if (!take_part(&rest, name->owner) || *rest++ != '/' || !take_part(&rest, name->model) ||
@@ -56,17 +68,15 @@ keel_status hub_parse_name(const char *text, hub_name *name, keel_error *error) 
         return HUB_FAIL(
             error, "%.700s: no such file or folder, and not a Hugging Face name (org/name)", text);
     }
-    if (strchr(rest, ':')) {
-        return HUB_FAIL_AS(error, KEEL_UNSUPPORTED,
-                           "%.700s: GGUF models (org/name:QUANTIZATION) are not supported; "
-                           "name a repository with safetensors weights",
-                           text);
-    }
-    const char *revision = *rest ? rest + 1 : "main";
-    if (!hub_is_safe_path(revision)) {
+    snprintf(name->revision, sizeof name->revision, "main");
+    *name->quantization = '\0';
+    if (!take_suffix(rest, '@', ":", name->revision)) {
         return HUB_FAIL_AS(error, KEEL_INVALID_ARGUMENT,
                            "%.700s: what follows @ must be a branch, a tag or a commit", text);
     }
-    snprintf(name->revision, sizeof name->revision, "%s", revision);
-    return KEEL_OK;
+    if (take_suffix(rest, ':', "@", name->quantization)) return KEEL_OK;
+    return HUB_FAIL_AS(error, KEEL_INVALID_ARGUMENT,
+                       "%.700s: what follows : must be a quantization, such as Q4_K_M, or the name "
+                       "of a GGUF file",
+                       text);
 }

@@ -10,14 +10,16 @@ enum { HUB_PART_MAX = 96, HUB_NAME_MAX = 200, HUB_SHA1_DIGITS = 40, HUB_SHA256_D
 typedef struct hub_name {
     char owner[HUB_PART_MAX + 1];
     char model[HUB_PART_MAX + 1];
-    char revision[HUB_NAME_MAX + 1]; /* a branch, a tag or a commit */
+    char revision[HUB_NAME_MAX + 1];     /* a branch, a tag or a commit */
+    char quantization[HUB_NAME_MAX + 1]; /* or a GGUF file's name; "" means safetensors */
 } hub_name;
 
 typedef struct hub_commit {
     char id[HUB_SHA1_DIGITS + 1];
 } hub_commit;
 
-/* Reads org/name[@revision]. `text` is known not to be an existing path, and errors say so. */
+/* Reads org/name[:quantization][@revision], where the last two may come in either order.
+ * `text` is known not to be an existing path, and errors say so. */
 keel_status hub_parse_name(const char *text, hub_name *name, keel_error *error);
 
 /* False, leaving `commit` alone, unless `text` is a whole commit id. */

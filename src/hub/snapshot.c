@@ -2,6 +2,7 @@
 
 #include "hub/download.h"
 #include "hub/failure.h"
+#include "hub/gguf.h"
 
 #include <sys/stat.h>
 
@@ -93,7 +94,42 @@ static keel_status check_shards(const hub_snapshot *snapshot, json_t *shards, ke
     return KEEL_OK;
 }
 
+/* The first part has the tokenizer. */
+static int needed_parts(const hub_snapshot *snapshot, const hub_gguf *model) {
+    return snapshot->with_weights ? model->parts : 1;
+}
+
+static keel_status find_cached_gguf(const hub_snapshot *snapshot, hub_gguf *model,
+                                    keel_error *error) {
+    json_t *files = json_object();
+    keel_status status =
+        hub_list_folder(hub_snapshot_path(snapshot->cache, &snapshot->commit).text, files, error);
+    if (status == KEEL_OK)
+        status = hub_gguf_choose(files, snapshot->quantization, "the cache", model, error);
+    json_decref(files);
+    return status;
+}
+
+static keel_status check_gguf(const hub_snapshot *snapshot, keel_error *error) {
+    hub_gguf model;
+    HUB_TRY(find_cached_gguf(snapshot, &model, error));
+    for (int part = 1; part <= needed_parts(snapshot, &model); part++) {
+        HUB_TRY(require_file(snapshot, hub_gguf_part(model, part).file, error));
+    }
+    return KEEL_OK;
+}
+
+keel_status hub_snapshot_locate(const hub_snapshot *snapshot, hub_path *path, keel_error *error) {
+    *path = hub_snapshot_path(snapshot->cache, &snapshot->commit);
+    if (!*snapshot->quantization) return KEEL_OK;
+    hub_gguf model;
+    HUB_TRY(find_cached_gguf(snapshot, &model, error));
+    *path = hub_file_path(snapshot->cache, &snapshot->commit, model.file);
+    return KEEL_OK;
+}
+
 keel_status hub_snapshot_check(const hub_snapshot *snapshot, keel_error *error) {
+    if (*snapshot->quantization) return check_gguf(snapshot, error);
     HUB_TRY(check_small_files(snapshot, error));
     if (!snapshot->with_weights || has_file(snapshot, WEIGHTS)) return KEEL_OK;
     if (!has_file(snapshot, WEIGHT_INDEX)) return HUB_FAIL(error, "the weights are missing");
@@ -114,22 +150,32 @@ static bool has_file_ending(json_t *files, const char *suffix) {
 
 static const char *describe_other_weights(json_t *files) {
     if (json_object_get(files, "adapter_config.json")) return "; it holds an adapter, not a model";
-    if (has_file_ending(files, ".gguf")) return "; its GGUF files are not supported";
     if (has_file_ending(files, ".bin")) return "; its PyTorch .bin files are not supported";
     return "";
 }
 
 /* Refuses a repository that Keel cannot use before anything is written. */
 static keel_status check_listing(const hub_snapshot *snapshot, json_t *files, keel_error *error) {
-    if (snapshot->with_weights && !json_object_get(files, WEIGHTS) &&
-        !json_object_get(files, WEIGHT_INDEX)) {
+    const bool has_weights =
+        json_object_get(files, WEIGHTS) || json_object_get(files, WEIGHT_INDEX);
+    const char *essential = snapshot->with_weights ? CONFIG : TOKENIZER;
+    const bool is_usable =
+        json_object_get(files, essential) && (has_weights || !snapshot->with_weights);
+    if (is_usable) return KEEL_OK;
+    char quantizations[512];
+    hub_gguf_list(files, quantizations, sizeof quantizations);
+    if (*quantizations) {
+        return HUB_FAIL_AS(
+            error, KEEL_INVALID_ARGUMENT,
+            "the repository holds GGUF files; add a colon and one of these to its name: %s",
+            quantizations);
+    }
+    if (snapshot->with_weights && !has_weights) {
         return HUB_FAIL_AS(error, KEEL_UNSUPPORTED,
                            "the repository has no safetensors weights (" WEIGHTS " or " WEIGHT_INDEX
                            ")%s",
                            describe_other_weights(files));
     }
-    const char *essential = snapshot->with_weights ? CONFIG : TOKENIZER;
-    if (json_object_get(files, essential)) return KEEL_OK;
     return HUB_FAIL_AS(error, KEEL_UNSUPPORTED, "the repository has no %s", essential);
 }
 
@@ -150,10 +196,27 @@ static keel_status fetch_shards(const hub_snapshot *snapshot, hub_client *client
     return KEEL_OK;
 }
 
+static keel_status fetch_gguf(const hub_snapshot *snapshot, hub_client *client, json_t *files,
+                              keel_error *error) {
+    hub_gguf model;
+    HUB_TRY(hub_gguf_choose(files, snapshot->quantization, "the repository", &model, error));
+    for (int part = 1; part <= model.parts; part++) {
+        const hub_gguf each = hub_gguf_part(model, part);
+        if (!json_object_get(files, each.file))
+            return HUB_FAIL(error, "the repository lacks %s", each.file);
+    }
+    for (int part = 1; part <= needed_parts(snapshot, &model); part++) {
+        HUB_TRY(hub_download(client, snapshot->cache, &snapshot->commit,
+                             hub_gguf_part(model, part).file, error));
+    }
+    return KEEL_OK;
+}
+
 keel_status hub_snapshot_fetch(const hub_snapshot *snapshot, hub_client *client, json_t *files,
                                keel_error *error) {
     const hub_cache *cache = snapshot->cache;
     const hub_commit *commit = &snapshot->commit;
+    if (*snapshot->quantization) return fetch_gguf(snapshot, client, files, error);
     HUB_TRY(check_listing(snapshot, files, error));
     for (size_t i = 0; i < SMALL_FILE_COUNT; i++) {
         const char *file = small_files[i];

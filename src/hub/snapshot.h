@@ -8,11 +8,15 @@
 typedef struct hub_snapshot {
     const hub_cache *cache;
     hub_commit commit;
+    const char *quantization; /* as in hub_name */
     bool with_weights;
 } hub_snapshot;
 
 /* Succeeds if the snapshot is complete; else the error names a file that it lacks. Only reads. */
 keel_status hub_snapshot_check(const hub_snapshot *snapshot, keel_error *error);
+
+/* What to open in a snapshot that has passed that check: its folder, or a GGUF file. */
+keel_status hub_snapshot_locate(const hub_snapshot *snapshot, hub_path *path, keel_error *error);
 
 /* Completes the snapshot, given the commit's `files` from hub_api_list. However it is cut short,
  * it leaves nothing that hub_snapshot_check would newly accept. */

@@ -569,7 +569,7 @@ def test_existing_path_wins_over_a_name(user, hub):
         ],
         ("a/" + "b" * 97, "no such file or folder"),
         ("a/" + "b" * 5000, "File name too long"),
-        ("acme/tiny:Q4_K_M", "GGUF models (org/name:QUANTIZATION) are not supported"),
+        *[(f"{NAME}:{q}", "must be a quantization") for q in ["", "../x.gguf", "x" * 201, "a@b:c"]],
         *[(f"{NAME}@{r}", "must be a branch") for r in ["", "../../x", "/x", "a//b", "x" * 201]],
     ],
     ids=lambda value: value[:30],
@@ -594,7 +594,7 @@ def test_missing_model_may_be_a_mistyped_folder(user, hub):
     [
         (["config.json"], "has no safetensors weights"),
         (["config.json", "pytorch_model.bin"], "PyTorch .bin files are not supported"),
-        (["tiny-Q4_K_M.gguf"], "GGUF files are not supported"),
+        (["tiny-Q4_K_M.gguf"], "add a colon and one of these to its name: Q4_K_M"),
         (["adapter_config.json", "adapter_model.safetensors"], "an adapter"),
         ([WEIGHTS], "has no config.json"),
     ],
