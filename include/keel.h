@@ -131,6 +131,63 @@ KEEL_API keel_status keel_chat_encode_with_marks(const keel_chat_template *chat_
                                                  size_t *count, int32_t **marks, size_t *mark_count,
                                                  keel_error *error);
 
+/* ---- Grammars ---- */
+
+/* The texts that a reply may be, compiled for one tokenizer. Immutable, so any number of requests
+ * and threads may share one. docs/structured-output.md has the languages and their limits. */
+typedef struct keel_grammar keel_grammar;
+
+typedef enum keel_grammar_kind {
+    KEEL_GRAMMAR_JSON_SCHEMA = 0, /* a JSON value under this schema */
+    KEEL_GRAMMAR_REGEX = 1,       /* a text that this pattern matches as a whole */
+    KEEL_GRAMMAR_CHOICE = 2,      /* one of this JSON array of strings */
+    KEEL_GRAMMAR_PARTS = 3        /* a JSON description that puts such parts together */
+} keel_grammar_kind;
+
+/* Compiles on the caller's thread. What is wrong or past a limit gives KEEL_INVALID_ARGUMENT, and
+ * what cannot be enforced KEEL_UNSUPPORTED; the message starts with its path. `tokenizer` must
+ * outlive the grammar. */
+KEEL_API keel_status keel_grammar_compile(const keel_tokenizer *tokenizer, keel_grammar_kind kind,
+                                          const char *source, size_t length, keel_grammar **grammar,
+                                          keel_error *error);
+
+/* Matchers and submitted requests keep their grammar alive, so this may come at any time. */
+KEEL_API void keel_grammar_release(keel_grammar *grammar);
+
+/* Follows one reply through a grammar. What it allows depends only on the tokens that it has
+ * accepted, and it allocates nothing once created. One thread at a time. */
+typedef struct keel_matcher keel_matcher;
+
+typedef struct keel_matcher_options {
+    size_t size;
+    const int32_t *end_tokens; /* allowed where the text is complete, such as the model's EOS */
+    size_t end_token_count;
+    int32_t vocabulary_size; /* the number of logits in a row; 0 for the tokenizer's size */
+    uint8_t reserved[4];
+} keel_matcher_options;
+
+/* `options` may be NULL. */
+KEEL_API keel_status keel_matcher_create(const keel_grammar *grammar,
+                                         const keel_matcher_options *options,
+                                         keel_matcher **matcher, keel_error *error);
+KEEL_API void keel_matcher_destroy(keel_matcher *matcher);
+
+/* The tokens that may come next: token t is bit t % 32 of word t / 32. Gives NULL if all may. The
+ * mask is valid until the next keel_matcher_get_mask, and empty only if the matcher is finished
+ * and has no end tokens. */
+KEEL_API keel_status keel_matcher_get_mask(keel_matcher *matcher, const uint32_t **mask,
+                                           keel_error *error);
+
+/* Moves past a token. One that the mask lacks gives KEEL_INVALID_ARGUMENT and changes nothing. */
+KEEL_API keel_status keel_matcher_accept(keel_matcher *matcher, int32_t token, keel_error *error);
+
+/* Whether the text may end here, and whether it must. */
+KEEL_API bool keel_matcher_is_complete(const keel_matcher *matcher);
+KEEL_API bool keel_matcher_is_finished(const keel_matcher *matcher);
+
+/* Goes back to the start of the text. */
+KEEL_API void keel_matcher_reset(keel_matcher *matcher);
+
 /* ---- Models ---- */
 
 /* A checked, memory-mapped checkpoint. It must outlive its engines and contexts. Thread-safe. */

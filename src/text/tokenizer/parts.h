@@ -5,6 +5,7 @@
 #define KEEL_TEXT_TOKENIZER_PARTS_H
 
 #include <jansson.h>
+#include <pthread.h>
 
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/bpe.h"
@@ -19,6 +20,9 @@ struct keel_tokenizer {
     json_t *config, *roles; /* see kl_tokenizer_config and kl_tokenizer_special_tokens */
 
     kl_added_tokens raw_tokens, normalized_tokens; /* made by kl_tokenizer_finish */
+
+    pthread_mutex_t index_lock;
+    struct kl_token_index *index; /* made for the first grammar */
 };
 
 /* An empty tokenizer, or NULL if memory runs out. Free it with keel_tokenizer_close. */

@@ -1,11 +1,13 @@
 #include "text/tokenizer.h"
 
 #include "base/error.h"
+#include "text/grammar/token_index.h"
 #include "text/tokenizer/parts.h"
 
 keel_tokenizer *kl_tokenizer_create(void) {
     keel_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
     if (!tokenizer) return NULL;
+    pthread_mutex_init(&tokenizer->index_lock, NULL);
     tokenizer->bpe = (kl_bpe){.vocabulary = &tokenizer->vocabulary, .unknown = KL_NO_TOKEN};
     tokenizer->config = json_object();
     tokenizer->roles = json_object();
@@ -36,6 +38,8 @@ void keel_tokenizer_close(keel_tokenizer *tokenizer) {
     json_decref(tokenizer->roles);
     kl_added_tokens_free(&tokenizer->raw_tokens);
     kl_added_tokens_free(&tokenizer->normalized_tokens);
+    kl_token_index_free(tokenizer->index);
+    pthread_mutex_destroy(&tokenizer->index_lock);
     free(tokenizer);
 }
 
