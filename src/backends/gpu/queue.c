@@ -2,15 +2,20 @@
 
 #include <assert.h>
 
+static size_t logits_bytes(const kl_gpu_queue *queue) {
+    return (size_t)queue->launcher->vocabulary * sizeof(float);
+}
+
 void kl_gpu_queue_init(kl_gpu_queue *queue, kl_gpu_launcher *launcher,
                        const kl_gpu_packing *packing, size_t input_bytes, kl_gpu_memory *memory) {
     kl_gpu *gpu = launcher->gpu;
     *queue = (kl_gpu_queue){.gpu = gpu, .launcher = launcher, .packing = *packing};
-    queue->device_inputs = kl_gpu_allocate(memory, input_bytes);
+    if (!gpu->shares_memory) queue->device_inputs = kl_gpu_allocate(memory, input_bytes);
     for (kl_gpu_slot *slot = queue->slots; slot < queue->slots + KL_GPU_SLOTS; slot++) {
         slot->inputs = gpu->driver->allocate_pinned(gpu, input_bytes);
         slot->samples =
             gpu->driver->allocate_pinned(gpu, KL_GPU_MAX_READOUTS * sizeof *slot->samples);
+        slot->logits = gpu->driver->allocate_pinned(gpu, KL_GPU_SLOT_LOGITS * logits_bytes(queue));
         slot->done = gpu->driver->create_event(gpu);
     }
 }
@@ -18,17 +23,19 @@ void kl_gpu_queue_init(kl_gpu_queue *queue, kl_gpu_launcher *launcher,
 void kl_gpu_queue_free(kl_gpu_queue *queue) {
     kl_gpu *gpu = queue->gpu;
     if (!gpu) return;
-    for (int i = 0; i < queue->graph_count; i++)
-        gpu->driver->destroy_graph(gpu, queue->graphs[i].graph);
+    for (int i = 0; i < queue->graph_count * KL_GPU_SLOTS; i++)
+        gpu->driver->destroy_graph(gpu, queue->graphs[i / KL_GPU_SLOTS].of_slot[i % KL_GPU_SLOTS]);
     for (kl_gpu_slot *slot = queue->slots; slot < queue->slots + KL_GPU_SLOTS; slot++) {
         gpu->driver->release_pinned(gpu, slot->inputs);
         gpu->driver->release_pinned(gpu, slot->samples);
+        gpu->driver->release_pinned(gpu, slot->logits);
         gpu->driver->destroy_event(gpu, slot->done);
     }
 }
 
-static void launch_step(const kl_gpu_queue *queue, kl_gpu_shape shape) {
-    const kl_gpu_step step = kl_gpu_locate_inputs(queue->device_inputs, shape);
+static void launch_step(const kl_gpu_queue *queue, const kl_gpu_slot *slot, kl_gpu_shape shape) {
+    const kl_gpu_step step =
+        kl_gpu_locate_inputs(queue->device_inputs ? queue->device_inputs : slot->inputs, shape);
     if (shape.rows) kl_gpu_launch_layers(queue->launcher, &step);
     if (shape.readouts) kl_gpu_launch_readouts(queue->launcher, &step);
 }
@@ -42,25 +49,37 @@ void kl_gpu_queue_record_graphs(kl_gpu_queue *queue, int32_t most_rows) {
     kl_gpu *gpu = queue->gpu;
     for (int32_t rows = 1;; rows = KL_MIN(next_graph_rows(rows), most_rows)) {
         assert(queue->graph_count < KL_GPU_MAX_GRAPHS);
-        gpu->driver->begin_graph(gpu);
-        launch_step(queue, kl_gpu_graph_shape(&queue->packing, rows));
-        queue->graphs[queue->graph_count].rows = rows;
-        queue->graphs[queue->graph_count++].graph = gpu->driver->end_graph(gpu);
+        for (int i = 0; i < (queue->device_inputs ? 1 : KL_GPU_SLOTS); i++) {
+            gpu->driver->begin_graph(gpu);
+            launch_step(queue, &queue->slots[i], kl_gpu_graph_shape(&queue->packing, rows));
+            queue->graphs[queue->graph_count].of_slot[i] = gpu->driver->end_graph(gpu);
+        }
+        queue->graphs[queue->graph_count++].rows = rows;
         if (rows == most_rows) break;
     }
 }
 
-/* Waits until the oldest slot is the host's again, and delivers its samples. */
-static kl_gpu_slot *take_slot(kl_gpu_queue *queue) {
+static float *slot_logits(const kl_gpu_queue *queue, const kl_gpu_slot *slot, int32_t row) {
+    return slot->logits + (size_t)row * (size_t)queue->launcher->vocabulary;
+}
+
+static kl_gpu_slot *oldest_slot(kl_gpu_queue *queue) {
     kl_gpu_slot *slot = &queue->slots[queue->next_slot];
     queue->next_slot = (queue->next_slot + 1) % KL_GPU_SLOTS;
-    if (!slot->in_flight) return slot;
+    return slot;
+}
+
+/* Waits until the slot is the host's again, and delivers its results. */
+static void reclaim(const kl_gpu_queue *queue, kl_gpu_slot *slot) {
+    if (!slot->in_flight) return;
     queue->gpu->driver->wait_for_event(queue->gpu, slot->done);
     slot->in_flight = false;
-    for (int32_t i = 0; queue->gpu->failure.status == KEEL_OK && i < slot->sample_count; i++) {
-        if (slot->destinations[i]) *slot->destinations[i] = slot->samples[i];
+    if (queue->gpu->failure.status != KEEL_OK) return;
+    for (int32_t i = 0; i < slot->sample_count; i++) {
+        if (slot->sample_destinations[i]) *slot->sample_destinations[i] = slot->samples[i];
     }
-    return slot;
+    for (int32_t i = 0; i < slot->logits_count; i++)
+        memcpy(slot->logits_destinations[i], slot_logits(queue, slot, i), logits_bytes(queue));
 }
 
 /* The graph for a step in which every row is alone, or -1. */
@@ -78,12 +97,20 @@ static void request_results(const kl_gpu_queue *queue, kl_gpu_slot *slot, const 
     kl_gpu *gpu = queue->gpu;
     const kl_gpu_launcher *launcher = queue->launcher;
     slot->sample_count = step->readout_count;
+    slot->logits_count = 0;
     if (!step->readout_count) return;
     gpu->driver->download(gpu, slot->samples, launcher->samples,
                           (size_t)step->readout_count * sizeof(kl_sample));
-    for (int32_t i = 0; i < step->readout_count; i++)
-        slot->destinations[i] = step->readouts[i].sample;
-    kl_gpu_download_readouts(launcher, step);
+    kl_readout redirected[KL_GPU_MAX_READOUTS];
+    for (int32_t i = 0; i < step->readout_count; i++) {
+        redirected[i] = step->readouts[i];
+        slot->sample_destinations[i] = redirected[i].sample;
+        if (!redirected[i].logits || slot->logits_count == KL_GPU_SLOT_LOGITS) continue;
+        slot->logits_destinations[slot->logits_count] = redirected[i].logits;
+        redirected[i].logits = slot_logits(queue, slot, slot->logits_count++);
+    }
+    kl_gpu_download_readouts(
+        launcher, &(kl_step){.readout_count = step->readout_count, .readouts = redirected});
 }
 
 void kl_gpu_queue_observe(kl_gpu_queue *queue, kl_observer *observer) {
@@ -94,18 +121,20 @@ void kl_gpu_queue_observe(kl_gpu_queue *queue, kl_observer *observer) {
 
 static void submit_block(kl_gpu_queue *queue, const kl_step *step) {
     kl_gpu *gpu = queue->gpu;
-    kl_gpu_slot *slot = take_slot(queue);
+    kl_gpu_slot *slot = oldest_slot(queue);
     const int graph = graph_for(queue, step);
     const kl_gpu_shape shape = graph < 0
                                    ? kl_gpu_exact_shape(&queue->packing, step)
                                    : kl_gpu_graph_shape(&queue->packing, queue->graphs[graph].rows);
+    reclaim(queue, slot);
     const size_t bytes = kl_gpu_pack_inputs(slot->inputs, &queue->packing, shape, step);
-    gpu->driver->upload(gpu, queue->device_inputs, slot->inputs, bytes);
+    if (queue->device_inputs) gpu->driver->upload(gpu, queue->device_inputs, slot->inputs, bytes);
     if (graph < 0) {
         queue->observation.step = step;
-        launch_step(queue, shape);
+        launch_step(queue, slot, shape);
     } else {
-        gpu->driver->replay(gpu, queue->graphs[graph].graph);
+        gpu->driver->replay(
+            gpu, queue->graphs[graph].of_slot[queue->device_inputs ? 0 : slot - queue->slots]);
     }
     request_results(queue, slot, step);
     gpu->driver->record(gpu, slot->done);
@@ -126,5 +155,5 @@ void kl_gpu_queue_submit(kl_gpu_queue *queue, const kl_step *step) {
 }
 
 void kl_gpu_queue_wait(kl_gpu_queue *queue) {
-    for (int i = 0; i < KL_GPU_SLOTS; i++) take_slot(queue);
+    for (int i = 0; i < KL_GPU_SLOTS; i++) reclaim(queue, oldest_slot(queue));
 }
