@@ -10,7 +10,8 @@ enum {
     START_UP_CHECK_TILES = 64,
     LEAST_PARTIALS = 4096, /* splits: half a million tokens of context in one step */
     LEAST_EDITS = 1 << 18,
-    SPANS_PER_MULTIPROCESSOR = 2,
+    HOPPER_SPANS = 2, /* attention blocks that fill a multiprocessor */
+    PORTABLE_SPANS = 4,
     DRIVER_RESERVE = 512 << 20 /* bytes left free for graphs and the driver's own needs */
 };
 
@@ -124,9 +125,9 @@ static keel_status choose_numerics(gpu_backend *self, const kl_backend_settings 
 static kl_gpu_packing packing_for(const gpu_backend *self, kl_numerics numerics) {
     const kl_attention_shape *shape = &self->plan->attention;
     const keel_runtime_info *info = &self->backend.info;
-    const int32_t busy_blocks = SPANS_PER_MULTIPROCESSOR * self->gpu->multiprocessors;
+    const int32_t busy_blocks =
+        (numerics == KL_HOPPER ? HOPPER_SPANS : PORTABLE_SPANS) * self->gpu->multiprocessors;
     return (kl_gpu_packing){
-        .hopper = numerics == KL_HOPPER,
         .recurrent = self->plan->recurrent.layers > 0,
         .page_size = info->block_size,
         .group = shape->heads / shape->kv_heads,
@@ -144,10 +145,11 @@ static void allocate_attention_scratch(gpu_backend *self, const kl_gpu_packing *
     const size_t heads = (size_t)shape->heads, head = (size_t)kl_gpu_padded_head(shape->head_size);
     const size_t spans = (size_t)info->max_num_seqs + (size_t)packing->busy_spans;
     kl_gpu_launcher *launcher = &self->launcher;
-    launcher->narrow_queries = kl_gpu_allocate(&self->memory, (size_t)info->max_num_batched_tokens *
-                                                                  heads * head * sizeof(uint16_t));
     launcher->partials = kl_gpu_allocate(&self->memory, (size_t)packing->partial_capacity * heads *
                                                             (head + 4) * sizeof(float));
+    if (self->program.numerics != KL_HOPPER) return;
+    launcher->narrow_queries = kl_gpu_allocate(&self->memory, (size_t)info->max_num_batched_tokens *
+                                                                  heads * head * sizeof(uint16_t));
     launcher->arrivals = kl_gpu_allocate_zeroed(&self->memory, spans * heads * sizeof(uint32_t));
 }
 
@@ -164,7 +166,9 @@ static keel_status load_model(gpu_backend *self, kl_numerics numerics, keel_erro
     self->launcher.vocabulary = kl_plan_vocabulary(self->plan);
     self->launcher.samples =
         kl_gpu_allocate_zeroed(&self->memory, KL_GPU_MAX_READOUTS * sizeof(kl_sample));
-    if (packing.hopper) allocate_attention_scratch(self, &packing);
+    self->launcher.portable.scratch =
+        kl_gpu_allocate(&self->memory, kl_portable_scratch_bytes(&self->program, capacity.rows));
+    allocate_attention_scratch(self, &packing);
     kl_gpu_queue_init(&self->queue, &self->launcher, &packing,
                       kl_gpu_input_capacity(&packing, info), &self->memory);
     return kl_gpu_status(self->gpu, error);
@@ -190,10 +194,12 @@ static keel_status allocate_pool(gpu_backend *self, const kl_backend_settings *s
         available = KL_MIN(available, budget - KL_MIN(budget, self->memory.bytes));
     const size_t most_pages =
         (size_t)info->max_num_seqs * (size_t)KL_CEIL_DIV(info->max_model_len, info->block_size);
+    /* Unless told otherwise, a GPU with the CPU's memory leaves some for everything else. */
+    const bool leaves_half = gpu->shares_memory && !(options->gpu_memory_utilization > 0);
     const kl_pool_budget pool = {.page_bytes = page_bytes,
                                  .state_bytes = state_bytes(self->plan),
                                  .available_bytes = available,
-                                 .preferred_bytes = available,
+                                 .preferred_bytes = leaves_half ? available / 2 : available,
                                  .most_pages = most_pages};
     KL_TRY(kl_gpu_status(gpu, error));
     KL_TRY(kl_settle_pool(&self->backend, settings, pool, error));

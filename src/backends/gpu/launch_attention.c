@@ -14,6 +14,8 @@ void kl_gpu_find_attention(kl_gpu_launcher *launcher) {
     if (launcher->program->numerics == KL_PORTABLE) {
         launcher->portable_attention =
             kl_gpu_find(launcher, "portable/attention", "portable_attention", "");
+        launcher->merge_attention =
+            kl_gpu_find(launcher, "portable/attention", "merge_attention", "");
     } else {
         launcher->decode_attention =
             kl_gpu_find(launcher, "hopper/decode_attention", "hopper_decode_attention", head);
@@ -29,6 +31,21 @@ static void launch_with_ring(kl_gpu_launcher *launcher, kl_gpu_launch how,
     how.shared_bytes =
         KL_GPU_RING_HEADER + (stages + more_splits) * KL_SPLIT_KEYS * arguments->padded_head * 2;
     kl_gpu_run(launcher, how, arguments);
+}
+
+static void launch_portable(kl_gpu_launcher *launcher, kl_attention_arguments p,
+                            int32_t head_blocks) {
+    kl_gpu_kernel *kernel = launcher->portable_attention;
+    if (p.step.span_count) {
+        kl_gpu_run(launcher, kl_gpu_grid(kernel, p.step.span_count, head_blocks, KL_SPLIT_KEYS),
+                   &p);
+        kl_gpu_run(
+            launcher,
+            kl_gpu_grid(launcher->merge_attention, p.step.span_count, p.heads, p.padded_head), &p);
+    }
+    p.step.span_count = 0;
+    const int32_t blocks = p.step.query_tile_count * (KL_GPU_TILE_QUERIES / KL_GPU_BLOCK_HEADS);
+    if (blocks) kl_gpu_run(launcher, kl_gpu_grid(kernel, blocks, p.kv_heads, KL_SPLIT_KEYS), &p);
 }
 
 void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
@@ -50,10 +67,7 @@ void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
                    &p);
     }
     if (portable) {
-        kl_gpu_run(
-            launcher,
-            kl_gpu_grid(launcher->portable_attention, step->row_count, head_blocks, KL_SPLIT_KEYS),
-            &p);
+        launch_portable(launcher, p, head_blocks);
         return;
     }
     if (step->query_tile_count) {

@@ -30,7 +30,8 @@ struct kl_gpu_launcher {
 
     kl_gpu_kernel *tasks[KL_TASK_KIND_COUNT]; /* for those that are one kernel, or end with one */
     kl_gpu_kernel *embed, *finish_norm, *route, *sample;
-    kl_gpu_kernel *prepare_heads, *portable_attention, *decode_attention, *prefill_attention;
+    kl_gpu_kernel *prepare_heads, *portable_attention, *merge_attention, *decode_attention,
+        *prefill_attention;
     kl_portable_kernels portable;
     kl_hopper_kernels hopper;
 

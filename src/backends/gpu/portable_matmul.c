@@ -1,54 +1,138 @@
 #include "backends/gpu/portable_matmul.h"
 
+#include "backends/gpu/kernels/portable/matmul_arguments.h"
 #include "backends/gpu/launcher.h"
-#include "base/error.h"
+#include "backends/gpu/portable_packer.h"
+
+static const char FLOATS[] = "portable/matmul", QUANTIZED[] = "portable/quantized_matmul";
+
+static bool is_quantized(const kl_gpu_weights *weights) {
+    return kl_dtype_is_quantized((kl_dtype)weights->parts[0].dtype);
+}
 
 static bool can_stack(kl_dtype first, kl_dtype next) {
     return first == next;
 }
 
 static kl_gpu_weights upload(kl_gpu_memory *memory, const kl_gpu_stack *stack) {
-    const kl_tensor *first = stack->parts[0];
-    if (!kl_dtype_is_quantized(first->dtype) && stack->experts == 1)
-        return kl_gpu_upload_floats(memory, stack);
-    (void)KL_FAIL(&memory->gpu->failure, KEEL_UNSUPPORTED, "the %s has no `portable` kernel for %s",
-                  memory->gpu->name, first->name);
-    return (kl_gpu_weights){.part_count = 1};
+    return kl_dtype_is_quantized(stack->parts[0]->dtype)
+               ? kl_gpu_upload_packed(memory, stack, &kl_portable_packer)
+               : kl_gpu_upload_floats(memory, stack);
 }
 
 static void prepare(kl_gpu_launcher *launcher, const kl_gpu_task *task) {
-    if (task->kind != KL_TASK_MATMUL) return;
-    const kl_dtype dtype = (kl_dtype)task->matmul.weights.parts[0].dtype;
-    launcher->portable.thin[dtype] =
-        kl_gpu_find(launcher, "portable/matmul", "portable_thin_", kl_dtype_name(dtype));
-    launcher->portable.broad[dtype] =
-        kl_gpu_find(launcher, "portable/matmul", "portable_broad_", kl_dtype_name(dtype));
+    kl_portable_kernels *kernels = &launcher->portable;
+    if (task->kind == KL_TASK_EMBED) {
+        kernels->embed = is_quantized(&task->embed.table)
+                             ? kl_gpu_find(launcher, QUANTIZED, "embed_quantized", "")
+                             : launcher->embed;
+    } else if (is_quantized(&task->matmul.weights)) {
+        kernels->quantize_inputs = kl_gpu_find(launcher, QUANTIZED, "quantize_inputs", "");
+        kernels->quantized.thin = kl_gpu_find(launcher, QUANTIZED, "quantized_thin", "");
+        kernels->quantized.broad = kl_gpu_find(launcher, QUANTIZED, "quantized_broad", "");
+    } else {
+        kernels->floats.thin = kl_gpu_find(launcher, FLOATS, "portable_thin", "");
+        kernels->floats.broad = kl_gpu_find(launcher, FLOATS, "portable_broad", "");
+    }
+}
+
+size_t kl_portable_scratch_bytes(const kl_gpu_program *program, int32_t rows) {
+    const int32_t places = kl_gpu_place_count(&program->plan->experts, rows);
+    size_t runs = 0;
+    for (const kl_gpu_task *task = program->tasks; task < program->tasks + program->task_count;
+         task++) {
+        if (task->kind != KL_TASK_MATMUL || task->matmuls != &kl_portable_matmuls ||
+            !is_quantized(&task->matmul.weights)) {
+            continue;
+        }
+        runs = KL_MAX(runs, (size_t)(task->on_places ? places : rows) *
+                                (size_t)(task->matmul.inputs / KL_MATMUL_RUN));
+    }
+    return runs * sizeof(kl_input_run);
 }
 
 static void launch_embed(kl_gpu_launcher *launcher, const kl_embed_arguments *embed, int32_t rows) {
-    kl_gpu_run_embed(launcher, launcher->embed, embed, rows);
+    kl_gpu_run_embed(launcher, launcher->portable.embed, embed, rows);
+}
+
+/* Also finishes the norm, and points `matmul` at the results. */
+static void quantize_inputs(kl_gpu_launcher *launcher, kl_matmul_arguments *matmul) {
+    const kl_quantize_arguments arguments = {.in = matmul->in,
+                                             .out = launcher->portable.scratch,
+                                             .norm = matmul->norm,
+                                             .inverse_rms = launcher->program->inverse_rms,
+                                             .in_stride = matmul->in_stride,
+                                             .runs = matmul->inputs / KL_MATMUL_RUN};
+    kl_gpu_run(launcher,
+               kl_gpu_grid(launcher->portable.quantize_inputs, matmul->rows,
+                           KL_CEIL_DIV(arguments.runs, KL_GPU_QUANTIZE_RUNS),
+                           32 * KL_GPU_QUANTIZE_RUNS),
+               &arguments);
+    matmul->in = arguments.out;
+    matmul->in_stride = arguments.runs;
+    if (matmul->norm.squares) matmul->inverse_rms = arguments.inverse_rms;
+}
+
+/* The broad kernel is several times as fast where its tiles are full and numerous. */
+static bool is_thin(const kl_gpu *gpu, const kl_matmul_arguments *matmul) {
+    if (matmul->experts.tiles) return 8 * matmul->experts.most_groups <= KL_GPU_THIN_ROWS;
+    const int64_t results = (int64_t)matmul->outputs * KL_MIN(matmul->rows, 4096);
+    return matmul->rows <= 2 * KL_GPU_THIN_ROWS ||
+           3 * results < (int64_t)gpu->multiprocessors * KL_GPU_PADDING * KL_GPU_BROAD_ROWS;
+}
+
+/* Shares the runs evenly among as few passes as can be, in whole warps. */
+static int32_t runs_at_once(int32_t runs) {
+    const int32_t passes = KL_CEIL_DIV(runs, KL_GPU_MATMUL_THREADS / KL_GPU_STRIP);
+    return KL_ROUND_UP(KL_CEIL_DIV(runs, passes), 32 / KL_GPU_STRIP);
+}
+
+static kl_portable_matmul_arguments arguments_for(const kl_matmul_arguments *matmul) {
+    const int32_t runs = matmul->inputs / KL_MATMUL_RUN, dtype = matmul->weights.parts[0].dtype;
+    kl_portable_matmul_arguments arguments = {
+        .weights = matmul->weights.data,
+        .in = matmul->in,
+        .inverse_rms = matmul->inverse_rms,
+        .bias = matmul->bias,
+        .out = matmul->out.data,
+        .in_stride = matmul->in_stride,
+        .out_stride = matmul->out.stride,
+        .runs = runs,
+        .rows = matmul->rows,
+        .adds_to_output = matmul->adds_to_output,
+        .runs_at_once = runs_at_once(runs),
+        .dtype = dtype,
+        .tiles = matmul->experts.tiles,
+        .expert_bytes = matmul->weights.expert_bytes,
+    };
+    if (is_quantized(&matmul->weights))
+        arguments.form = kl_packed_form_of(*kl_dtype_quantization((kl_dtype)dtype), runs);
+    return arguments;
 }
 
 static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul) {
     (void)task;
-    const int32_t dtype = matmul.weights.parts[0].dtype, rows = matmul.rows;
-    kl_gpu_finish_norm(launcher, &matmul);
-    kl_gpu_launch how =
-        kl_gpu_grid(launcher->portable.broad[dtype], matmul.outputs / KL_GPU_PADDING,
-                    KL_CEIL_DIV(rows, KL_GPU_BROAD_ROWS), KL_GPU_MATMUL_THREADS);
-    /* The broad kernel is several times as fast where its tiles are full and numerous. */
-    const int64_t outputs_in_all = (int64_t)matmul.outputs * KL_MIN(rows, 4096);
-    if (rows <= 2 * KL_GPU_THIN_ROWS ||
-        outputs_in_all * 3 <
-            (int64_t)launcher->gpu->multiprocessors * KL_GPU_PADDING * KL_GPU_BROAD_ROWS) {
-        how = kl_gpu_grid(launcher->portable.thin[dtype], matmul.outputs / KL_GPU_STRIP,
-                          KL_CEIL_DIV(rows, KL_GPU_THIN_ROWS), KL_GPU_MATMUL_THREADS);
+    const kl_matmul_pair *kernels = &launcher->portable.floats;
+    if (is_quantized(&matmul.weights)) {
+        kernels = &launcher->portable.quantized;
+        quantize_inputs(launcher, &matmul);
+    } else {
+        kl_gpu_finish_norm(launcher, &matmul);
     }
-    kl_gpu_run(launcher, how, &matmul);
+    const kl_portable_matmul_arguments arguments = arguments_for(&matmul);
+    kl_gpu_launch how =
+        is_thin(launcher->gpu, &matmul)
+            ? kl_gpu_grid(kernels->thin, matmul.outputs / KL_GPU_STRIP,
+                          KL_CEIL_DIV(matmul.rows, KL_GPU_THIN_ROWS),
+                          arguments.runs_at_once * KL_GPU_STRIP)
+            : kl_gpu_grid(kernels->broad, matmul.outputs / KL_GPU_PADDING,
+                          KL_CEIL_DIV(matmul.rows, KL_GPU_BROAD_ROWS), KL_GPU_MATMUL_THREADS);
+    if (matmul.experts.tiles) how.grid_y = matmul.experts.count;
+    kl_gpu_run(launcher, how, &arguments);
 }
 
 static int32_t expert_tile_groups(int32_t rows) {
-    return rows <= 2 * KL_GPU_THIN_ROWS ? 1 : KL_GPU_BROAD_ROWS / 8;
+    return (rows <= KL_GPU_THIN_ROWS ? KL_GPU_THIN_ROWS : KL_GPU_BROAD_ROWS) / 8;
 }
 
 const kl_gpu_matmuls kl_portable_matmuls = {

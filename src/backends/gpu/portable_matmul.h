@@ -2,11 +2,20 @@
 #ifndef KEEL_GPU_PORTABLE_MATMUL_H
 #define KEEL_GPU_PORTABLE_MATMUL_H
 
-#include "backends/gpu/matmuls.h"
+#include "backends/gpu/program.h"
+
+typedef struct kl_matmul_pair {
+    kl_gpu_kernel *thin, *broad;
+} kl_matmul_pair;
 
 typedef struct kl_portable_kernels {
-    kl_gpu_kernel *thin[KL_FLOAT_TYPE_COUNT], *broad[KL_FLOAT_TYPE_COUNT];
+    kl_gpu_kernel *embed, *quantize_inputs;
+    kl_matmul_pair floats, quantized;
+    void *scratch; /* for quantized inputs; the launcher's owner allocates it */
 } kl_portable_kernels;
+
+/* The scratch that steps of up to `rows` rows need. */
+size_t kl_portable_scratch_bytes(const kl_gpu_program *program, int32_t rows);
 
 extern const kl_gpu_matmuls kl_portable_matmuls;
 

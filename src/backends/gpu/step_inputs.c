@@ -26,12 +26,11 @@ static int32_t spare_spans(const kl_gpu_packing *packing, int32_t lone_rows) {
 }
 
 static int32_t span_capacity(const kl_gpu_packing *packing, int32_t lone_rows) {
-    return packing->hopper && lone_rows ? lone_rows + spare_spans(packing, lone_rows) : 0;
+    return lone_rows ? lone_rows + spare_spans(packing, lone_rows) : 0;
 }
 
 static int32_t query_tiles_in(const kl_gpu_packing *packing, int32_t rows) {
-    return packing->hopper && rows > 1 ? KL_CEIL_DIV(rows * packing->group, KL_GPU_TILE_QUERIES)
-                                       : 0;
+    return rows > 1 ? KL_CEIL_DIV(rows * packing->group, KL_GPU_TILE_QUERIES) : 0;
 }
 
 static size_t mask_bytes(const kl_gpu_packing *packing) {

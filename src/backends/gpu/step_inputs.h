@@ -13,7 +13,6 @@
 
 /* What is the same for every step of a backend. */
 typedef struct kl_gpu_packing {
-    bool hopper;                             /* only `hopper` has spans and query tiles */
     bool recurrent;                          /* only then are there segments */
     int32_t page_size, group;                /* query heads to a KV head */
     int32_t busy_spans;                      /* how many spans fill the GPU */

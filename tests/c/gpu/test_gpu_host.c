@@ -290,8 +290,7 @@ static void test_spans_cover_each_split_once(void **state) {
         .max_model_len = LONGEST, .max_num_seqs = ROWS, .max_num_batched_tokens = ROWS};
     uint64_t seed = 2;
     for (int round = 0; round < 500; round++) {
-        const kl_gpu_packing packing = {.hopper = true,
-                                        .page_size = 16,
+        const kl_gpu_packing packing = {.page_size = 16,
                                         .group = 4,
                                         .busy_spans = test_random_between(&seed, 1, 70),
                                         .partial_capacity = 400,

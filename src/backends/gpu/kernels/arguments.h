@@ -31,11 +31,8 @@ enum {
     KL_GPU_ROUTE_THREADS = 1024,
     KL_GPU_DELTA_THREADS = 128,
     KL_GPU_DELTA_COLUMNS = 32, /* of a state's matrix, that one block updates */
-    KL_GPU_THIN_ROWS = 8,      /* rows of a block of the `portable` matmul for few rows */
-    KL_GPU_BROAD_ROWS = 64,    /* and of the one for many, which takes KL_GPU_PADDING outputs */
-    KL_GPU_MATMUL_THREADS = 256,
-    KL_GPU_WIDEST_TILE = 256, /* rows; a tile reads inverse_rms for all of them */
-    KL_GPU_RING_HEADER = 1024 /* shared bytes before a `hopper` kernel's ring of stages */
+    KL_GPU_WIDEST_TILE = 256,  /* rows; a tile reads inverse_rms for all of them */
+    KL_GPU_RING_HEADER = 1024  /* shared bytes before a `hopper` kernel's ring of stages */
 };
 
 /* ---- A step's inputs ---- */
@@ -232,13 +229,13 @@ typedef struct kl_attention_arguments {
     float amplitude, score_scale;
     int32_t heads, kv_heads, head_size, padded_head, page_size;
     uint16_t *cache; /* this layer's */
+    float *partials; /* [split][heads][padded_head + 4]: values, exponent, weight */
 
     kl_gpu_buffer out; /* unless `staged` is set */
 
     /* `hopper` */
     uint16_t *staged;
     uint16_t *narrow_queries; /* [rows][heads][padded_head] */
-    float *partials;          /* [split][heads][padded_head + 4]: values, exponent, weight */
     uint32_t *arrivals;       /* [span][head block], zero between kernels */
     int32_t staged_width, stages;
 } kl_attention_arguments;

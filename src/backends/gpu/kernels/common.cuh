@@ -29,21 +29,6 @@ KL_INLINE size_t kl_weight_index(int row, int column, int columns) {
     return (size_t)(row / 16) * 16 * columns + column / 8 * 128 + row % 16 * 8 + column % 8;
 }
 
-/* Widens the eight weights from `index` on, which is a multiple of 8. */
-KL_INLINE void kl_load_weights(float *out, const void *weights, size_t index, int dtype) {
-    if (dtype == KL_F32) {
-        const kl_four_floats *source = (const kl_four_floats *)weights + index / 4;
-        const kl_four_floats low = source[0], high = source[1];
-        FOR_UNROLLED (int i = 0; i < 4; i++) out[i] = low.at[i], out[4 + i] = high.at[i];
-        return;
-    }
-    const kl_four_words pairs = ((const kl_four_words *)weights)[index / 8];
-    FOR_UNROLLED (int i = 0; i < 8; i++) {
-        const uint16_t half = (uint16_t)(pairs.at[i / 2] >> i % 2 * 16);
-        out[i] = dtype == KL_BF16 ? kl_from_bf16(half) : kl_native_from_f16(half);
-    }
-}
-
 /* The tile of keys that holds `position`. Its values follow it. */
 KL_INLINE uint16_t *kl_key_tile(const kl_attention_arguments *p, int first_page, int kv_head,
                                 int position) {

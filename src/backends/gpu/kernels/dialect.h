@@ -49,6 +49,37 @@ KL_INLINE float kl_native_from_f16(uint16_t half) {
     return (float)__builtin_bit_cast(_Float16, half);
 }
 
+KL_INLINE int32_t kl_dot_bytes(uint32_t a, uint32_t b, int32_t sum) {
+    return __builtin_amdgcn_sudot4(true, (int)a, true, (int)b, sum, false);
+}
+
+KL_INLINE uint32_t kl_pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
+    return __builtin_amdgcn_perm(high, low, places);
+}
+
+/* WMMA gives a lane a column of the product. RDNA 3 wants each operand in both halves of the warp,
+ * and deals the rows to the halves in turn; RDNA 4 wants half of the bytes in each. */
+#define KL_HAS_TILE_PRODUCTS
+KL_INLINE void kl_add_tile_products(int32_t *sums, const uint32_t *tile, const uint32_t *own) {
+    typedef int four_ints __attribute__((ext_vector_type(4)));
+    typedef int eight_ints __attribute__((ext_vector_type(8)));
+    const int row = KL_THREAD % 16;
+    eight_ints column;
+    FOR_UNROLLED (int i = 0; i < 8; i++) column[i] = sums[i];
+#if defined(__GFX12__)
+    typedef int two_ints __attribute__((ext_vector_type(2)));
+    const int half = KL_THREAD / 16 % 2;
+    const four_ints all = {(int)own[0], (int)own[1], (int)own[2], (int)own[3]};
+    const two_ints a = ((const two_ints *)tile)[2 * row + half], b = half ? all.zw : all.xy;
+    column = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, a, true, b, column, false);
+#else
+    const four_ints a = ((const four_ints *)tile)[row / 2 + row % 2 * 8];
+    const four_ints b = {(int)own[0], (int)own[1], (int)own[2], (int)own[3]};
+    column = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, a, true, b, column, false);
+#endif
+    FOR_UNROLLED (int i = 0; i < 8; i++) sums[i] = column[i];
+}
+
 #else
 
 #define KL_INLINE static __device__ __forceinline__
@@ -78,6 +109,16 @@ KL_INLINE float kl_native_from_f16(uint16_t half) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
     return value;
+}
+
+/* `sum` plus the four products of signed bytes. */
+KL_INLINE int32_t kl_dot_bytes(uint32_t a, uint32_t b, int32_t sum) {
+    return __dp4a((int)a, (int)b, sum);
+}
+
+/* Each byte of `places`, from 0 to 7, picks one of the bytes of `low` and `high`. */
+KL_INLINE uint32_t kl_pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
+    return __byte_perm(low, high, __byte_perm(places | places >> 4, 0, 0x20));
 }
 
 #endif

@@ -2,6 +2,8 @@
 #ifndef KEEL_DOUBLE_DIALECT_H
 #define KEEL_DOUBLE_DIALECT_H
 
+#include <immintrin.h>
+
 #include "lanes.h"
 #include "ops/scalar.h"
 
@@ -29,7 +31,18 @@ KL_INLINE uint32_t kl_atomic_add(uint32_t *counter, uint32_t amount) {
 }
 
 KL_INLINE float kl_native_from_f16(uint16_t half) {
-    return kl_from_f16(half);
+    return _cvtsh_ss(half);
+}
+
+KL_INLINE int32_t kl_dot_bytes(uint32_t a, uint32_t b, int32_t sum) {
+    const __m128i both = _mm_cvtepi8_epi16(_mm_set_epi32(0, 0, (int)b, (int)a));
+    const __m128i pairs = _mm_madd_epi16(both, _mm_srli_si128(both, 8));
+    return sum + _mm_cvtsi128_si32(pairs) + _mm_extract_epi32(pairs, 1);
+}
+
+KL_INLINE uint32_t kl_pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
+    return (uint32_t)_mm_cvtsi128_si32(
+        _mm_shuffle_epi8(_mm_set_epi32(0, 0, (int)high, (int)low), _mm_cvtsi32_si128((int)places)));
 }
 
 KL_INLINE void kl_let_next_kernel_start(void) {

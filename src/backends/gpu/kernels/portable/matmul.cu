@@ -1,150 +1,160 @@
-/* The `portable` matmul: runs of KL_MATMUL_RUN products, each a chain from zero, added in order. */
-#include "backends/gpu/kernels/common.cuh"
+/* The `portable` matmuls for weights of a float type. */
+#include "backends/gpu/kernels/portable/matmul.cuh"
 
-KL_INLINE void write_output(const kl_matmul_arguments *p, int row, int output, float value) {
-    if (row >= p->rows) return;
-    if (p->inverse_rms) value *= p->inverse_rms[row];
-    if (p->bias) value += p->bias[output];
-    float *out = p->out.data + (size_t)row * p->out.stride + output;
-    *out = p->adds_to_output ? *out + value : value;
+/* Eight weights as they are stored. Only F32 needs the second half. */
+typedef struct stored_weights {
+    kl_four_words halves[2];
+} stored_weights;
+
+/* Loads `count` pieces of a row, from `column` on. Nothing waits for them until they are widened.
+ */
+KL_INLINE void load_weights(stored_weights *pieces, int count, const kl_matmul *p,
+                            const kl_block_rows *rows, int output, int column) {
+    const kl_four_words *words = (const kl_four_words *)rows->weights;
+    const size_t first = kl_weight_index(output, column, p->runs * KL_MATMUL_RUN) / 8;
+    if (p->dtype == KL_F32) {
+        FOR_UNROLLED (int i = 0; i < 2 * count; i++)
+            pieces[i / 2].halves[i % 2] = words[2 * (first + i / 2 * KL_GPU_STRIP) + i % 2];
+    } else {
+        FOR_UNROLLED (int i = 0; i < count; i++)
+            pieces[i].halves[0] = words[first + i * KL_GPU_STRIP];
+    }
 }
 
-/* ---- Few rows: a thread for each run of each output. Grid (strips, rows / 8). ---- */
-
-enum { RUNS_AT_ONCE = KL_GPU_MATMUL_THREADS / KL_GPU_STRIP };
-
-typedef struct thin_shared {
-    float runs[RUNS_AT_ONCE][KL_GPU_THIN_ROWS][KL_GPU_STRIP];
-} thin_shared;
-
-/* Rows past the last repeat it. `rows` is a constant where this is inlined. */
-KL_INLINE void chain_run(const kl_matmul_arguments *p, thin_shared *shared, int column, int rows,
-                         int dtype) {
-    const int output = KL_BLOCK_X * KL_GPU_STRIP + KL_THREAD % KL_GPU_STRIP;
-    const size_t first = kl_weight_index(output, column, p->inputs);
-    const kl_four_floats *in[KL_GPU_THIN_ROWS];
-    float sums[KL_GPU_THIN_ROWS];
-    FOR_UNROLLED (int r = 0; r < rows; r++) {
-        const int row = KL_MIN(KL_BLOCK_Y * KL_GPU_THIN_ROWS + r, p->rows - 1);
-        in[r] =
-            (const kl_four_floats *)((const float *)p->in + (size_t)row * p->in_stride + column);
-        sums[r] = 0;
+KL_INLINE void widen_weights(float *out, const stored_weights *pieces, int count, int dtype) {
+    if (dtype == KL_F32) {
+        FOR_UNROLLED (int i = 0; i < 8 * count; i++)
+            out[i] = kl_from_bits(pieces[i / 8].halves[i / 4 % 2].at[i % 4]);
+    } else if (dtype == KL_BF16) {
+        FOR_UNROLLED (int i = 0; i < 8 * count; i++)
+            out[i] = kl_from_bf16(pieces[i / 8].halves[0].at[i / 2 % 4] >> i % 2 * 16);
+    } else {
+        FOR_UNROLLED (int i = 0; i < 8 * count; i++)
+            out[i] = kl_native_from_f16(pieces[i / 8].halves[0].at[i / 2 % 4] >> i % 2 * 16);
     }
-#pragma unroll 4
-    for (int block = 0; block < KL_MATMUL_RUN / 8; block++) {
-        float weights[8];
-        kl_load_weights(weights, p->weights.data, first + block * 8 * KL_GPU_STRIP, dtype);
-        FOR_UNROLLED (int r = 0; r < rows; r++) {
-            const kl_four_floats x[2] = {in[r][2 * block], in[r][2 * block + 1]};
-            FOR_UNROLLED (int i = 0; i < 8; i++)
-                sums[r] = fmaf(weights[i], x[i / 4].at[i % 4], sums[r]);
+}
+
+KL_INLINE const kl_four_floats *inputs_of(const kl_matmul *p, const kl_block_rows *rows,
+                                          int index) {
+    return (const kl_four_floats *)((const float *)p->in + kl_input_offset(p, rows, index));
+}
+
+/* ---- Thin ---- */
+
+enum { THIN_PIECES = 8, THIN_WEIGHTS = 8 * THIN_PIECES }; /* that a thread holds at a time */
+
+KL_INLINE void chain_run(const kl_matmul *p, kl_thin_shared *shared, const kl_block_rows *rows,
+                         int run) {
+#pragma unroll 1
+    for (int done = 0; done < KL_MATMUL_RUN; done += THIN_WEIGHTS) {
+        const int column = run * KL_MATMUL_RUN + done;
+        stored_weights pieces[THIN_PIECES] = {};
+        load_weights(pieces, THIN_PIECES, p, rows, KL_BLOCK_X * KL_GPU_STRIP + KL_THIN_OUTPUT,
+                     column);
+        float weights[THIN_WEIGHTS];
+        widen_weights(weights, pieces, THIN_PIECES, p->dtype);
+#pragma unroll 1
+        for (int row = 0; row < rows->count; row++) {
+            const kl_four_floats *in = inputs_of(p, rows, row) + column / 4;
+            float *chain = &shared->chains[KL_THIN_SLOT][row][KL_THIN_OUTPUT];
+            float sum = done ? *chain : 0.0F;
+            FOR_UNROLLED (int i = 0; i < THIN_WEIGHTS / 4; i++) {
+                const kl_four_floats x = in[i];
+                FOR_UNROLLED (int j = 0; j < 4; j++) sum = fmaf(weights[4 * i + j], x.at[j], sum);
+            }
+            *chain = sum;
         }
     }
-    FOR_UNROLLED (int r = 0; r < rows; r++) {
-        shared->runs[KL_THREAD / KL_GPU_STRIP][r][KL_THREAD % KL_GPU_STRIP] = sums[r];
+}
+
+KL_KERNEL(KL_GPU_MATMUL_THREADS) portable_thin(const kl_matmul p) {
+    KL_SHARED kl_thin_shared shared;
+    const kl_block_rows rows = kl_start_matmul(&p, KL_GPU_THIN_ROWS);
+    for (int first = 0; rows.count && first < p.runs; first += p.runs_at_once) {
+        if (first + KL_THIN_SLOT < p.runs) chain_run(&p, &shared, &rows, first + KL_THIN_SLOT);
+        kl_add_chains(&p, &shared, &rows, first);
     }
 }
 
-KL_INLINE void thin_matmul(const kl_matmul_arguments *p, thin_shared *shared, int dtype) {
-    kl_let_next_kernel_start();
-    kl_wait_for_previous_kernel();
-    const int first_row = KL_BLOCK_Y * KL_GPU_THIN_ROWS, runs = p->inputs / KL_MATMUL_RUN;
-    const int rows = KL_MIN(p->rows - first_row, KL_GPU_THIN_ROWS);
-    const int slot = KL_THREAD / KL_GPU_STRIP, output = KL_THREAD % KL_GPU_STRIP;
-    float total = 0; /* of row `slot` */
-    for (int first = 0; first < runs; first += RUNS_AT_ONCE) {
-        const int count = KL_MIN(runs - first, RUNS_AT_ONCE),
-                  column = (first + slot) * KL_MATMUL_RUN;
-        if (slot < count && rows == 1) chain_run(p, shared, column, 1, dtype);
-        if (slot < count && rows > 1 && rows <= 4) chain_run(p, shared, column, 4, dtype);
-        if (slot < count && rows > 4) chain_run(p, shared, column, KL_GPU_THIN_ROWS, dtype);
-        kl_sync_block();
-        for (int run = 0; slot < rows && run < count; run++)
-            total += shared->runs[run][slot][output];
-        kl_sync_block();
-    }
-    if (slot < rows) write_output(p, first_row + slot, KL_BLOCK_X * KL_GPU_STRIP + output, total);
-}
-
-/* ---- Many rows: 8 outputs by 4 rows to a thread. Grid (outputs / 128, rows / 64). ---- */
+/* ---- Broad: 8 outputs by 4 rows to a thread ---- */
 
 enum { SLICE = 16 }; /* inputs in shared memory at a time */
 
-typedef struct broad_shared {
+#define ACROSS (KL_THREAD % 16)
+#define DOWN (KL_THREAD / 16)
+
+typedef struct broad_slice {
     kl_four_floats weights[SLICE][KL_GPU_PADDING / 4], in[SLICE][KL_GPU_BROAD_ROWS / 4];
+} broad_slice;
+
+typedef union broad_shared {
+    broad_slice slices[2];
+    kl_broad_results results;
 } broad_shared;
 
 /* One thread's share of a slice, on its way to shared memory. */
 typedef struct slice_share {
-    float weights[8];
+    stored_weights weights;
     kl_four_floats in;
 } slice_share;
 
-KL_INLINE slice_share load_share(const kl_matmul_arguments *p, int column, int dtype) {
-    slice_share share;
-    const int output = KL_BLOCK_X * KL_GPU_PADDING + KL_THREAD % KL_GPU_PADDING;
-    const size_t index =
-        kl_weight_index(output, column + KL_THREAD / KL_GPU_PADDING * 8, p->inputs);
-    kl_load_weights(share.weights, p->weights.data, index, dtype);
-    const int row =
-        KL_MIN(KL_BLOCK_Y * KL_GPU_BROAD_ROWS + KL_THREAD % KL_GPU_BROAD_ROWS, p->rows - 1);
-    const float *in = (const float *)p->in + (size_t)row * p->in_stride + column;
-    share.in = ((const kl_four_floats *)in)[KL_THREAD / KL_GPU_BROAD_ROWS];
-    return share;
+KL_INLINE void load_share(slice_share *share, const kl_matmul *p, const kl_block_rows *rows,
+                          const kl_four_floats *in, int column) {
+    load_weights(&share->weights, 1, p, rows,
+                 KL_BLOCK_X * KL_GPU_PADDING + KL_THREAD % KL_GPU_PADDING,
+                 column + KL_THREAD / KL_GPU_PADDING * 8);
+    share->in = in[column / 4 + KL_THREAD / KL_GPU_BROAD_ROWS];
 }
 
-KL_INLINE void store_share(broad_shared *shared, const slice_share *share) {
+KL_INLINE void store_share(broad_slice *slice, const slice_share *share, int dtype) {
     const int output = KL_THREAD % KL_GPU_PADDING, row = KL_THREAD % KL_GPU_BROAD_ROWS;
-    FOR_UNROLLED (int i = 0; i < 8; i++) {
-        shared->weights[KL_THREAD / KL_GPU_PADDING * 8 + i][output / 4].at[output % 4] =
-            share->weights[i];
-    }
-    FOR_UNROLLED (int i = 0; i < 4; i++) {
-        shared->in[KL_THREAD / KL_GPU_BROAD_ROWS * 4 + i][row / 4].at[row % 4] = share->in.at[i];
+    float weights[8];
+    widen_weights(weights, &share->weights, 1, dtype);
+    FOR_UNROLLED (int i = 0; i < 8; i++)
+        slice->weights[KL_THREAD / KL_GPU_PADDING * 8 + i][output / 4].at[output % 4] = weights[i];
+    FOR_UNROLLED (int i = 0; i < 4; i++)
+        slice->in[KL_THREAD / KL_GPU_BROAD_ROWS * 4 + i][row / 4].at[row % 4] = share->in.at[i];
+}
+
+KL_INLINE void chain_slice(float *sums, const broad_slice *slice) {
+#pragma unroll 4
+    for (int k = 0; k < SLICE; k++) {
+        const kl_four_floats w[2] = {slice->weights[k][ACROSS], slice->weights[k][16 + ACROSS]};
+        const kl_four_floats x = slice->in[k][DOWN];
+        FOR_UNROLLED (int i = 0; i < 32; i++)
+            sums[i] = fmaf(w[i / 4 % 2].at[i % 4], x.at[i / 8], sums[i]);
     }
 }
 
-KL_INLINE void broad_matmul(const kl_matmul_arguments *p, broad_shared *shared, int dtype) {
-    kl_let_next_kernel_start();
-    kl_wait_for_previous_kernel();
-    const int across = KL_THREAD % 16, down = KL_THREAD / 16;
+KL_KERNEL(KL_GPU_MATMUL_THREADS) portable_broad(const kl_matmul p) {
+    KL_SHARED broad_shared shared;
+    const kl_block_rows rows = kl_start_matmul(&p, KL_GPU_BROAD_ROWS);
+    if (!rows.count) return;
+    const kl_four_floats *in = inputs_of(&p, &rows, KL_THREAD % KL_GPU_BROAD_ROWS);
+    const int inputs = p.runs * KL_MATMUL_RUN;
     float totals[32] = {0};
-    slice_share share = load_share(p, 0, dtype);
-    for (int start = 0; start < p->inputs; start += KL_MATMUL_RUN) {
+    slice_share share = {};
+    load_share(&share, &p, &rows, in, 0);
+    for (int start = 0; start < inputs; start += KL_MATMUL_RUN) {
         float sums[32] = {0};
 #pragma unroll 1
         for (int column = start; column < start + KL_MATMUL_RUN; column += SLICE) {
-            broad_shared *slice = &shared[column / SLICE % 2];
-            store_share(slice, &share);
+            broad_slice *slice = &shared.slices[column / SLICE % 2];
+            store_share(slice, &share, p.dtype);
             kl_sync_block();
-            if (column + SLICE < p->inputs) share = load_share(p, column + SLICE, dtype);
-            FOR_UNROLLED (int k = 0; k < SLICE; k++) {
-                const kl_four_floats w[2] = {slice->weights[k][across],
-                                             slice->weights[k][16 + across]};
-                const kl_four_floats x = slice->in[k][down];
-                FOR_UNROLLED (int i = 0; i < 32; i++) {
-                    sums[i] = fmaf(w[i / 4 % 2].at[i % 4], x.at[i / 8], sums[i]);
-                }
-            }
+            if (column + SLICE < inputs) load_share(&share, &p, &rows, in, column + SLICE);
+            if (DOWN * 4 < rows.count) chain_slice(sums, slice);
         }
         FOR_UNROLLED (int i = 0; i < 32; i++) totals[i] += sums[i];
     }
-    FOR_UNROLLED (int i = 0; i < 32; i++) {
-        write_output(p, KL_BLOCK_Y * KL_GPU_BROAD_ROWS + down * 4 + i / 8,
-                     KL_BLOCK_X * KL_GPU_PADDING + i / 4 % 2 * 64 + across * 4 + i % 4, totals[i]);
+#pragma unroll 1
+    for (int first = 0; first < rows.count; first += KL_GPU_BROAD_ROWS / 2) {
+        kl_sync_block();
+        if (DOWN / 8 * 32 == first) {
+            FOR_UNROLLED (int i = 0; i < 32; i++)
+                shared.results.at[DOWN % 8 * 4 + i / 8][i / 4 % 2 * 64 + ACROSS * 4 + i % 4] =
+                    totals[i];
+        }
+        kl_write_results(&p, &shared.results, &rows, first);
     }
 }
-
-#define MATMUL_KERNELS(type)                                                                       \
-    KL_KERNEL(KL_GPU_MATMUL_THREADS) portable_thin_##type(const kl_matmul_arguments p) {           \
-        KL_SHARED thin_shared shared;                                                              \
-        thin_matmul(&p, &shared, KL_##type);                                                       \
-    }                                                                                              \
-    KL_KERNEL(KL_GPU_MATMUL_THREADS) portable_broad_##type(const kl_matmul_arguments p) {          \
-        KL_SHARED broad_shared shared[2];                                                          \
-        broad_matmul(&p, shared, KL_##type);                                                       \
-    }
-
-MATMUL_KERNELS(BF16)
-MATMUL_KERNELS(F16)
-MATMUL_KERNELS(F32)
