@@ -522,6 +522,48 @@ typedef struct keel_observer {
 KEEL_API keel_status keel_context_observe(keel_context *context, const keel_observer *observer,
                                           keel_error *error);
 
+/* ---- Checking a device ---- */
+
+typedef struct keel_gpu_info {
+    size_t size;
+    char name[128];
+    char architecture[32]; /* such as "sm_90" or "gfx1151" */
+    char runtime[32];      /* such as "HIP 6.4" */
+    uint64_t memory_bytes;
+    int32_t visible_count; /* of this vendor's GPUs */
+    bool shares_memory;    /* with the CPU */
+    bool verified;         /* Keel's own tests have passed on real hardware of this architecture */
+    bool runs_hopper;
+    uint8_t reserved[1];
+} keel_gpu_info;
+
+/* Describes the GPU that the device "cuda" or "rocm" stands for. Set `info->size` first.
+ * KEEL_UNSUPPORTED says what is missing; any other failure, that a GPU cannot be used. */
+KEEL_API keel_status keel_describe_gpu(const char *device, keel_gpu_info *info, keel_error *error);
+
+/* A tiny model of each family is built in, with seeded weights of mixed types and no tokenizer.
+ * This gives their names, and NULL after the last. */
+KEEL_API const char *keel_builtin_model_name(size_t index);
+KEEL_API keel_status keel_model_open_builtin(const char *name, keel_model **model,
+                                             keel_error *error);
+
+typedef struct keel_self_test {
+    size_t size;
+    /* Called for each op that has equalled the reference, on the caller's thread. May be NULL. */
+    void (*on_match)(void *argument, const keel_op *op);
+    void *argument;
+    bool quick; /* only a few short steps */
+    uint8_t reserved[7];
+} keel_self_test;
+
+/* Runs the model on the device, instruction set and profile that `options` choose, and holds each
+ * op and the sampler to the scalar reference, which is too slow for a large model. A difference in
+ * any bit is KEEL_DEVICE_FAILURE, and the message names the op. `options` and `test` may be NULL.
+ *
+ * Engines and contexts run the quick form by themselves on a GPU that is not `verified`. */
+KEEL_API keel_status keel_run_self_test(keel_model *model, const keel_options *options,
+                                        const keel_self_test *test, keel_error *error);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,4 +1,5 @@
 /* Checks a caller's options and picks the device. */
+#include <stdio.h>
 #include <string.h>
 
 #include "backends/gpu/gpu_backend.h"
@@ -8,8 +9,14 @@
 
 enum { DEFAULT_BLOCK_SIZE = 16 };
 
+static const char *const GPU_KINDS[] = {"cuda", "rocm"};
+
 static bool is(const char *text, const char *word) {
     return strcmp(text, word) == 0;
+}
+
+static bool is_auto(const char *text) {
+    return !text || is(text, "auto");
 }
 
 static keel_status check_ranges(const keel_options *options, int32_t context_length,
@@ -63,44 +70,52 @@ keel_status kl_gpu_open(const char *kind, kl_gpu **gpu, keel_error *error) {
     return is(kind, "cuda") ? kl_cuda_open(gpu, error) : kl_hip_open(gpu, error);
 }
 
-/* Takes a GPU if there is one. A GPU that is there but does not work is passed over with a notice.
- */
-static keel_status create_on_best_device(const kl_plan *plan, const kl_backend_settings *settings,
-                                         kl_backend **backend, keel_error *error) {
-    static const char *const KINDS[] = {"cuda", "rocm"};
-    keel_error causes[KL_COUNT(KINDS)];
-    for (size_t i = 0; i < KL_COUNT(KINDS); i++) {
-        kl_gpu *gpu;
-        if (kl_gpu_open(KINDS[i], &gpu, &causes[i]) == KEEL_OK)
-            return kl_gpu_backend_create(gpu, plan, settings, backend, error);
-    }
-    KL_TRY(kl_cpu_backend_create(plan, settings, backend, error));
-    for (size_t i = 0; i < KL_COUNT(KINDS); i++) {
-        if (causes[i].status != KEEL_UNSUPPORTED)
-            kl_add_notice(*backend, "The GPU is not used: %s.", causes[i].message);
-    }
-    return KEEL_OK;
+/* With "auto", an instruction set shows that the CPU is meant. */
+static bool allows_gpu(const keel_options *options, const char *kind) {
+    return is_auto(options->device) ? is_auto(options->cpu_isa) : is(options->device, kind);
 }
 
-/* With "auto", an instruction set shows that the CPU is meant. */
+/* The first GPU that the options allow and that works, or NULL. `causes` has a place for each kind,
+ * and says why those that were tried did not open. */
+static kl_gpu *open_chosen_gpu(const keel_options *options, keel_error *causes) {
+    kl_gpu *gpu = NULL;
+    for (size_t i = 0; i < KL_COUNT(GPU_KINDS); i++) {
+        causes[i].status = KEEL_OK;
+        if (!gpu && allows_gpu(options, GPU_KINDS[i]))
+            (void)kl_gpu_open(GPU_KINDS[i], &gpu, &causes[i]);
+    }
+    return gpu;
+}
+
+kl_gpu *kl_open_chosen_gpu(const keel_options *options) {
+    keel_error causes[KL_COUNT(GPU_KINDS)];
+    return open_chosen_gpu(options, causes);
+}
+
+/* "auto" takes a GPU if there is one. A GPU that is there but does not work is passed over with a
+ * notice. */
 static keel_status create_on_device(const kl_plan *plan, const kl_backend_settings *settings,
                                     kl_backend **backend, keel_error *error) {
     const char *device = settings->options.device;
-    const bool automatic = is(device, "auto");
-    if (is(device, "cpu") || (automatic && !is(settings->options.cpu_isa, "auto"))) {
-        return kl_cpu_backend_create(plan, settings, backend, error);
+    keel_error causes[KL_COUNT(GPU_KINDS)];
+    kl_gpu *gpu = open_chosen_gpu(&settings->options, causes);
+    if (gpu && settings->small) gpu->multiprocessors = 1;
+    if (gpu) return kl_gpu_backend_create(gpu, plan, settings, backend, error);
+    for (size_t i = 0; i < KL_COUNT(GPU_KINDS); i++) {
+        if (is(device, GPU_KINDS[i]))
+            return KL_FAIL_FIELD(error, causes[i].status, "device", "--device %s: %s", device,
+                                 causes[i].message);
     }
-    if (automatic) return create_on_best_device(plan, settings, backend, error);
-    if (!is(device, "cuda") && !is(device, "rocm")) {
+    if (!is_auto(device) && !is(device, "cpu")) {
         return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "device",
                              "--device must be auto, cpu, cuda or rocm, not '%s'", device);
     }
-    kl_gpu *gpu;
-    keel_error cause;
-    const keel_status status = kl_gpu_open(device, &gpu, &cause);
-    if (status != KEEL_OK)
-        return KL_FAIL_FIELD(error, status, "device", "--device %s: %s", device, cause.message);
-    return kl_gpu_backend_create(gpu, plan, settings, backend, error);
+    KL_TRY(kl_cpu_backend_create(plan, settings, backend, error));
+    for (size_t i = 0; i < KL_COUNT(GPU_KINDS); i++) {
+        if (causes[i].status != KEEL_OK && causes[i].status != KEEL_UNSUPPORTED)
+            kl_add_notice(*backend, "The GPU is not used: %s.", causes[i].message);
+    }
+    return KEEL_OK;
 }
 
 static keel_status create_expanded(const kl_plan *plan, const kl_backend_settings *settings,
@@ -117,11 +132,11 @@ static keel_status create_expanded(const kl_plan *plan, const kl_backend_setting
     return KEEL_OK;
 }
 
-keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
-                              const keel_options *options, kl_backend **backend,
-                              keel_error *error) {
+static keel_status create(const kl_plan *plan, int32_t context_length, const keel_options *options,
+                          bool small, kl_backend **backend, keel_error *error) {
     *backend = NULL;
-    kl_backend_settings settings = {.context_length = KL_MIN(context_length, KL_MAX_POSITIONS)};
+    kl_backend_settings settings = {.context_length = KL_MIN(context_length, KL_MAX_POSITIONS),
+                                    .small = small};
     keel_options *own = &settings.options;
     if (options) KL_TRY(kl_copy_options(own, sizeof *own, options, error));
     if (!own->device) own->device = "auto";
@@ -132,6 +147,39 @@ keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
     KL_TRY(parse_numerics(&settings, error));
     if (own->expand_weights) return create_expanded(plan, &settings, backend, error);
     return create_on_device(plan, &settings, backend, error);
+}
+
+keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
+                              const keel_options *options, kl_backend **backend,
+                              keel_error *error) {
+    return create(plan, context_length, options, false, backend, error);
+}
+
+keel_status kl_backend_create_small(const kl_plan *plan, int32_t context_length,
+                                    const keel_options *options, kl_backend **backend,
+                                    keel_error *error) {
+    return create(plan, context_length, options, true, backend, error);
+}
+
+keel_status keel_describe_gpu(const char *device, keel_gpu_info *info, keel_error *error) {
+    if (!is(device, "cuda") && !is(device, "rocm")) {
+        return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "device",
+                             "a GPU is cuda or rocm, not '%s'", device);
+    }
+    kl_gpu *gpu;
+    KL_TRY(kl_gpu_open(device, &gpu, error));
+    keel_gpu_info own = {.size = info->size,
+                         .memory_bytes = gpu->total_bytes,
+                         .visible_count = gpu->visible_count,
+                         .shares_memory = gpu->shares_memory,
+                         .verified = gpu->verified,
+                         .runs_hopper = gpu->has_hopper_kernels};
+    snprintf(own.name, sizeof own.name, "%s", gpu->name);
+    snprintf(own.architecture, sizeof own.architecture, "%s", gpu->target);
+    snprintf(own.runtime, sizeof own.runtime, "%s", gpu->runtime);
+    gpu->driver->close(gpu);
+    memcpy(info, &own, KL_MIN(info->size, sizeof own));
+    return KEEL_OK;
 }
 
 void kl_backend_destroy(kl_backend *backend) {

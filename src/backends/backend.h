@@ -46,4 +46,10 @@ keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
                               const keel_options *options, kl_backend **backend, keel_error *error);
 void kl_backend_destroy(kl_backend *backend);
 
+/* The same, but a GPU picks its kernels as if it had one multiprocessor. A tiny model then gets
+ * those that a real one gets. */
+keel_status kl_backend_create_small(const kl_plan *plan, int32_t context_length,
+                                    const keel_options *options, kl_backend **backend,
+                                    keel_error *error);
+
 #endif

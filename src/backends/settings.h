@@ -11,6 +11,7 @@ typedef struct kl_backend_settings {
     bool numerics_chosen; /* false for "auto" */
     kl_numerics numerics;
     int32_t context_length;
+    bool small; /* see kl_backend_create_small */
 } kl_backend_settings;
 
 /* What a device does when the user has not chosen. */

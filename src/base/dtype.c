@@ -156,3 +156,10 @@ void kl_unpack_block(kl_block *block, kl_dtype dtype, const void *stored) {
     default: assert(!"not a quantized type");
     }
 }
+
+void kl_set_block_units(void *stored, kl_dtype dtype, uint16_t scale_unit, uint16_t min_unit) {
+    const stored_type *type = &STORED[dtype];
+    const uint16_t units[2] = {scale_unit, type->adds_min ? min_unit ^ 0x8000U : min_unit};
+    memcpy((uint8_t *)stored + type->unit_offset, units,
+           QUANTIZATIONS[dtype].has_min ? sizeof units : sizeof *units);
+}

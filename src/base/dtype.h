@@ -83,4 +83,7 @@ size_t kl_dtype_bytes(kl_dtype dtype, size_t count);
 const kl_quantization *kl_dtype_quantization(kl_dtype dtype);
 void kl_unpack_block(kl_block *block, kl_dtype dtype, const void *stored);
 
+/* Stores the units that kl_unpack_block will give. A type without mins ignores the second. */
+void kl_set_block_units(void *stored, kl_dtype dtype, uint16_t scale_unit, uint16_t min_unit);
+
 #endif

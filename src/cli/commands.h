@@ -7,6 +7,7 @@ int command_batch(int argc, char **argv);
 int command_bench(int argc, char **argv);
 int command_bench_url(int argc, char **argv);
 int command_diff(int argc, char **argv);
+int command_doctor(int argc, char **argv);
 int command_gate(int argc, char **argv);
 int command_inspect(int argc, char **argv);
 int command_probe(int argc, char **argv);

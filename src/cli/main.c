@@ -23,6 +23,7 @@ static const command commands[] = {
     {"trace", command_trace, "list the ops and kernels of a forward pass"},
     {"diff", command_diff, "find where two traces, anchors, probes or receipts differ"},
     {"probe", command_probe, "see whether batching changes results, in any engine"},
+    {"doctor", command_doctor, "check this machine's devices; takes no model"},
     {"inspect", command_inspect, "describe a model"},
     {"pull", command_pull, "download a model"},
     {0},

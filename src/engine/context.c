@@ -7,6 +7,7 @@
 #include "base/options.h"
 #include "base/sizes.h"
 #include "engine/page_pool.h"
+#include "engine/start_up.h"
 #include "models/model.h"
 
 #define REFUSE(field, ...) KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, field, __VA_ARGS__)
@@ -58,8 +59,7 @@ static keel_status load(keel_context *context, keel_model *model, const keel_opt
     const keel_model_info *model_info = keel_model_get_info(model);
     context->vocabulary = model_info->vocabulary_size;
     context->plan = kl_model_plan(model);
-    KL_TRY(kl_backend_create(context->plan, model_info->context_length, &options, &context->backend,
-                             error));
+    KL_TRY(kl_start_backend(model, &options, &context->backend, error));
     const keel_runtime_info *info = &context->backend->info;
     const size_t rows = (size_t)info->max_num_batched_tokens, seats = (size_t)info->max_num_seqs;
     const size_t table_size = (size_t)KL_CEIL_DIV(info->max_model_len, info->block_size);

@@ -7,6 +7,7 @@
 #include "base/options.h"
 #include "base/sizes.h"
 #include "base/thread.h"
+#include "engine/start_up.h"
 #include "models/model.h"
 
 /* ---- The engine's thread ---- */
@@ -70,8 +71,7 @@ static keel_status load(keel_engine *engine, keel_model *model, const keel_optio
     keel_options options = {0};
     if (given) KL_TRY(kl_copy_options(&options, sizeof options, given, error));
     const keel_model_info *info = keel_model_get_info(model);
-    KL_TRY(kl_backend_create(kl_model_plan(model), info->context_length, given, &engine->backend,
-                             error));
+    KL_TRY(kl_start_backend(model, given, &engine->backend, error));
     KL_TRY(kl_step_loop_init(&engine->loop, engine->backend, kl_model_plan(model),
                              !options.disable_prefix_caching, error));
     /* Last, since it has been parsing in the background all the while. */

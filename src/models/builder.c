@@ -89,6 +89,10 @@ static keel_status check_tensor(const kl_builder *builder, const kl_stored_tenso
 static const kl_tensor *bind_tensor(kl_builder *builder, const char *module, const char *part,
                                     size_t rank, int32_t rows, int32_t columns) {
     if (builder->status != KEEL_OK) return NULL;
+    if (builder->invent) {
+        const text name = full_name(builder, module, part);
+        return builder->invent(builder->inventor, name.bytes, rank, rows, columns);
+    }
     kl_stored_tensor *stored = kl_builder_find(builder, module, part);
     if (!stored) {
         const text name = full_name(builder, module, part);

@@ -24,6 +24,10 @@ typedef struct kl_builder {
     kl_warnings *warnings;
     keel_error *error;
     keel_status status;
+    /* If set, this makes up each tensor in place of `weights`, and sets `status` if it cannot. */
+    const kl_tensor *(*invent)(void *inventor, const char *name, size_t rank, int32_t rows,
+                               int32_t columns);
+    void *inventor;
 
     char scope[24]; /* put before the names of ops and tensors: "" or, say, "layers.3." */
     int32_t layer;  /* that is being added */

@@ -4,6 +4,7 @@
 
 #include "base/float_mode.h"
 #include "formats/safetensors.h"
+#include "models/builtin.h"
 #include "models/config_json.h"
 #include "models/family.h"
 #include "models/folder.h"
@@ -115,25 +116,38 @@ static keel_status load_gguf(keel_model *model, kl_builder *builder, const char 
     return status;
 }
 
-static keel_status load(keel_model *model, const char *path, keel_error *error) {
+static keel_status load_path(keel_model *model, kl_builder *builder, const char *path) {
     kl_path gguf;
-    KL_TRY(kl_locate_model(path, &gguf, error));
+    KL_TRY(kl_locate_model(path, &gguf, builder->error));
+    return *gguf.text ? load_gguf(model, builder, gguf.text) : load_folder(model, builder, path);
+}
+
+static keel_status load_builtin(keel_model *model, kl_builder *builder, const char *name) {
+    KL_TRY(kl_builtin_build(builder, &model->config, name));
+    return kl_model_text_start(name, &model->config, false, &model->text, builder->error);
+}
+
+typedef keel_status loader(keel_model *model, kl_builder *builder, const char *source);
+
+static keel_status load(keel_model *model, loader *load_from, const char *source,
+                        keel_error *error) {
     kl_builder builder = {.config = &model->config,
                           .weights = &model->weights,
                           .plan = &model->plan,
                           .vectors = &model->vectors,
                           .warnings = &model->warnings,
                           .error = error};
-    KL_TRY(*gguf.text ? load_gguf(model, &builder, gguf.text) : load_folder(model, &builder, path));
+    KL_TRY(load_from(model, &builder, source));
     return describe(model, error);
 }
 
-keel_status keel_model_open(const char *path, keel_model **model, keel_error *error) {
+static keel_status open_model(loader *load_from, const char *source, keel_model **model,
+                              keel_error *error) {
     *model = NULL;
     keel_model *opened = calloc(1, sizeof *opened);
     if (!opened) return KL_FAIL_MEMORY(error);
     const fenv_t host_mode = kl_enter_default_float_mode();
-    const keel_status status = load(opened, path, error);
+    const keel_status status = load(opened, load_from, source, error);
     kl_restore_float_mode(&host_mode);
     if (status == KEEL_OK) {
         *model = opened;
@@ -141,6 +155,14 @@ keel_status keel_model_open(const char *path, keel_model **model, keel_error *er
         keel_model_close(opened);
     }
     return status;
+}
+
+keel_status keel_model_open(const char *path, keel_model **model, keel_error *error) {
+    return open_model(load_path, path, model, error);
+}
+
+keel_status keel_model_open_builtin(const char *name, keel_model **model, keel_error *error) {
+    return open_model(load_builtin, name, model, error);
 }
 
 void keel_model_close(keel_model *model) {

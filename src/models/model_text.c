@@ -1,6 +1,7 @@
 #include "models/model_text.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -63,10 +64,11 @@ keel_status kl_model_text_start(const char *path, const kl_config *config, bool 
     *created = (kl_model_text){.vocabulary_size = config->vocabulary_size,
                                .is_gguf = config->from_gguf,
                                .mutex = PTHREAD_MUTEX_INITIALIZER};
+    snprintf(created->path.text, sizeof created->path.text, "%s", path);
+    if (!has_tokenizer) return KEEL_OK;
     if (!realpath(path, created->path.text)) {
         return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", path, strerror(errno));
     }
-    if (!has_tokenizer) return KEEL_OK;
     KL_TRY(kl_thread_start(&created->thread, load_tokenizer, created, error));
     created->must_join = true;
     return KEEL_OK;

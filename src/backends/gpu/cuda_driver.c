@@ -21,7 +21,7 @@
     X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamBeginCapture) X(cuStreamEndCapture)        \
     X(cuGraphInstantiateWithFlags) X(cuGraphUpload) X(cuGraphLaunch) X(cuGraphDestroy)             \
     X(cuGraphExecDestroy) X(cuEventCreate) X(cuEventRecord) X(cuEventSynchronize)                  \
-    X(cuEventDestroy) X(cuDriverGetVersion)
+    X(cuEventDestroy) X(cuDriverGetVersion) X(cuDeviceGetCount)
 /* clang-format on */
 
 /* cuda.h turns a name into that of its current version, such as cuMemAlloc_v2. */
@@ -249,6 +249,7 @@ static int attribute(cuda_gpu *cuda, CUdevice_attribute which) {
 static void describe_device(cuda_gpu *cuda) {
     kl_gpu *gpu = &cuda->gpu;
     CALL(cuda, cuInit, 0);
+    CALL(cuda, cuDeviceGetCount, &gpu->visible_count);
     CALL(cuda, cuDeviceGet, &cuda->device, 0);
     CALL(cuda, cuDeviceGetName, gpu->name, sizeof gpu->name, cuda->device);
     CALL(cuda, cuDeviceTotalMem, &gpu->total_bytes, cuda->device);

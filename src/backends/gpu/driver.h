@@ -61,8 +61,9 @@ struct kl_gpu {
     const kl_gpu_driver *driver;
     const char *kind; /* as --device spells it */
     char name[128];
-    char target[32];  /* the architecture, such as "sm_90" or "gfx1151" */
-    char runtime[32]; /* such as "HIP 6.4" */
+    char target[32];       /* the architecture, such as "sm_90" or "gfx1151" */
+    char runtime[32];      /* such as "HIP 6.4" */
+    int32_t visible_count; /* of this vendor's GPUs */
     int32_t multiprocessors;
     size_t total_bytes;
     bool has_hopper_kernels;
@@ -86,5 +87,8 @@ keel_status kl_hip_open(kl_gpu **gpu, keel_error *error);
 
 /* Either of those, by the name that --device gives it. */
 keel_status kl_gpu_open(const char *kind, kl_gpu **gpu, keel_error *error);
+
+/* The GPU that a backend with these options would take, or NULL. */
+kl_gpu *kl_open_chosen_gpu(const keel_options *options);
 
 #endif

@@ -248,6 +248,7 @@ static keel_status choose_device(hip_gpu *hip, keel_error *error) {
                              "the ROCm runtime finds no AMD GPU. If there is one, check "
                              "HIP_VISIBLE_DEVICES and this user's access to /dev/kfd and /dev/dri");
     }
+    gpu->visible_count = count;
     for (int device = 0; device < count; device++) {
         kl_hip_properties properties = {0};
         CALL(hip, hipGetDevicePropertiesR0600, &properties, device);

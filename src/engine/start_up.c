@@ -1,0 +1,50 @@
+#include "engine/start_up.h"
+
+#include <string.h>
+
+#include "backends/gpu/driver.h"
+#include "backends/settings.h"
+#include "base/options.h"
+#include "models/model.h"
+
+/* It has an op of every kind, and weights of most types. */
+static const char QUICK_MODEL[] = "qwen3_5_moe";
+
+static keel_status check_gpu(const kl_gpu *gpu, keel_error *error) {
+    const keel_options options = {sizeof options, .device = gpu->kind, .numerics = "portable",
+                                  .threads = 1};
+    const keel_self_test test = {sizeof test, .quick = true};
+    keel_model *model;
+    KL_TRY(keel_model_open_builtin(QUICK_MODEL, &model, error));
+    const keel_status status = keel_run_self_test(model, &options, &test, error);
+    keel_model_close(model);
+    if (status != KEEL_OK)
+        kl_prefix_error(error,
+                        "the %s (%s) failed its start-up check, which `keel doctor` can report on",
+                        gpu->name, gpu->target);
+    return status;
+}
+
+/* The GPU stays open meanwhile, which spares its runtime from starting twice. */
+keel_status kl_start_backend(const keel_model *model, const keel_options *options,
+                             kl_backend **backend, keel_error *error) {
+    const kl_plan *plan = kl_model_plan(model);
+    const int32_t context_length = keel_model_get_info(model)->context_length;
+    keel_options own = {0};
+    if (options) KL_TRY(kl_copy_options(&own, sizeof own, options, error));
+    own.size = sizeof own;
+    kl_gpu *gpu = kl_open_chosen_gpu(&own);
+    keel_error cause;
+    keel_status status = gpu && !gpu->verified ? check_gpu(gpu, &cause) : KEEL_OK;
+    if (status == KEEL_OK) {
+        status = kl_backend_create(plan, context_length, &own, backend, error);
+    } else if (!own.device || strcmp(own.device, "auto") == 0) {
+        own.device = "cpu";
+        status = kl_backend_create(plan, context_length, &own, backend, error);
+        if (status == KEEL_OK) kl_add_notice(*backend, "The GPU is not used: %s.", cause.message);
+    } else if (error) {
+        *error = cause;
+    }
+    if (gpu) gpu->driver->close(gpu);
+    return status;
+}
