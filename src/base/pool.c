@@ -8,17 +8,20 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/sizes.h"
 #include "base/system.h"
 #include "base/thread.h"
 
 enum {
     STACK_BYTES = 1 << 20,
     SPIN_NANOSECONDS = 200 * 1000, /* covers the gaps within a step, and between steps */
-    SPINS_PER_CLOCK_READING = 32
+    SPINS_PER_CLOCK_READING = 32,
+    LINES_PER_SPIN = 8,
+    MOST_FETCHED_BYTES = 256 << 10 /* which any second-level cache holds */
 };
 
 /* A counter that threads can wait on. */
@@ -34,6 +37,9 @@ typedef struct member {
     int32_t end;
     kl_pool *pool;
     pthread_t thread;
+    /* How much the thread has fetched of which expected data. */
+    _Alignas(KL_CACHE_LINE) const char *expected;
+    size_t fetched;
 } member;
 
 struct kl_pool {
@@ -42,17 +48,15 @@ struct kl_pool {
     /* Only a thread that holds a task may read these two, or a member's `end`. */
     _Alignas(KL_CACHE_LINE) kl_task *run;
     void *job;
-    int32_t size, running;
+    /* Only a hint, so the two need not agree. */
+    _Alignas(KL_CACHE_LINE) _Atomic(const char *) expected;
+    atomic_size_t expected_share;
+    _Alignas(KL_CACHE_LINE) int32_t size;
+    int32_t running;
     bool spins;
     atomic_bool stopping;
     member members[]; /* the first is the caller */
 };
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -62,19 +66,35 @@ static void relax(void) {
 #endif
 }
 
-static bool changes_soon(event *awaited, unsigned seen) {
-    const int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+/* Gives false if the thread has all that it should fetch of the expected data. */
+static bool fetch_expected(member *self) {
+    kl_pool *pool = self->pool;
+    const char *data = atomic_load_explicit(&pool->expected, memory_order_relaxed);
+    const size_t share = atomic_load_explicit(&pool->expected_share, memory_order_relaxed);
+    if (data != self->expected) self->fetched = 0;
+    self->expected = data;
+    if (!data || self->fetched >= KL_MIN(share, MOST_FETCHED_BYTES)) return false;
+    const char *start = data + (size_t)(self - pool->members) * share;
+    for (int i = 0; i < LINES_PER_SPIN; i++, self->fetched += KL_CACHE_LINE) {
+        __builtin_prefetch(start + self->fetched, 0, 2);
+    }
+    return true;
+}
+
+static bool changes_soon(member *self, event *awaited, unsigned seen) {
+    const int64_t deadline = kl_nanoseconds() + SPIN_NANOSECONDS;
     do {
         for (int i = 0; i < SPINS_PER_CLOCK_READING; i++) {
             if (atomic_load(&awaited->count) != seen) return true;
-            relax();
+            if (!fetch_expected(self)) relax();
         }
-    } while (nanoseconds() < deadline);
+    } while (kl_nanoseconds() < deadline);
     return false;
 }
 
-static void await_change(event *awaited, unsigned seen, bool spins) {
-    if (atomic_load(&awaited->count) != seen || (spins && changes_soon(awaited, seen))) return;
+static void await_change(member *self, event *awaited, unsigned seen) {
+    if (atomic_load(&awaited->count) != seen) return;
+    if (self->pool->spins && changes_soon(self, awaited, seen)) return;
     pthread_mutex_lock(&awaited->mutex);
     atomic_fetch_add(&awaited->sleepers, 1);
     while (atomic_load(&awaited->count) == seen) {
@@ -94,17 +114,20 @@ static void announce(event *happened) {
 }
 
 static void run_tasks(kl_pool *pool, int32_t thread) {
-    int32_t done = 0;
     for (int32_t i = 0; i < pool->size; i++) {
         member *owner = &pool->members[(thread + i) % pool->size];
+        int32_t done = 0;
         while (atomic_load_explicit(&owner->unclaimed, memory_order_relaxed) > 0) {
             const int32_t unclaimed = atomic_fetch_sub(&owner->unclaimed, 1);
             if (unclaimed <= 0) break;
             pool->run(pool->job, owner->end - unclaimed, thread);
             done++;
         }
+        if (done && atomic_fetch_sub(&pool->unfinished, done) == done) {
+            announce(&pool->finished);
+            return;
+        }
     }
-    if (done && atomic_fetch_sub(&pool->unfinished, done) == done) announce(&pool->finished);
 }
 
 static void *work(void *argument) {
@@ -115,7 +138,7 @@ static void *work(void *argument) {
         const unsigned seen = atomic_load(&pool->started.count);
         if (atomic_load(&pool->stopping)) return NULL;
         run_tasks(pool, (int32_t)(self - pool->members));
-        await_change(&pool->started, seen, pool->spins);
+        await_change(self, &pool->started, seen);
     }
 }
 
@@ -136,7 +159,12 @@ void kl_pool_run(kl_pool *pool, kl_task *run, void *job, int32_t count) {
     }
     announce(&pool->started);
     run_tasks(pool, 0);
-    await_change(&pool->finished, finished, pool->spins);
+    await_change(pool->members, &pool->finished, finished);
+}
+
+void kl_pool_expect(kl_pool *pool, const void *data, size_t bytes) {
+    atomic_store_explicit(&pool->expected_share, bytes / (size_t)pool->size, memory_order_relaxed);
+    atomic_store_explicit(&pool->expected, data, memory_order_relaxed);
 }
 
 /* Gives an errno value. */
@@ -165,6 +193,7 @@ keel_status kl_pool_create(int32_t size, kl_pool **created, keel_error *error) {
         (event){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     pool->size = size;
     pool->running = 1;
+    pool->members[0].pool = pool;
     /* With more threads than CPUs, a thread that spins keeps one that works off its CPU. */
     pool->spins = size <= kl_probe_cpus(KL_THIS_SYSTEM).logical;
     const int cause = start_threads(pool);

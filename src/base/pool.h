@@ -18,4 +18,8 @@ void kl_pool_destroy(kl_pool *pool);
  * tasks, in rising order. One thread at a time may call this, and a task may not. */
 void kl_pool_run(kl_pool *pool, kl_task *run, void *job, int32_t count);
 
+/* Says that the tasks of a coming job will read these bytes, or with NULL nothing. A thread that
+ * waits then fetches the start of its share of them into its cache, so that memory stays busy. */
+void kl_pool_expect(kl_pool *pool, const void *data, size_t bytes);
+
 #endif
