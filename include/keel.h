@@ -319,6 +319,21 @@ typedef struct keel_engine_stats {
 /* Set `stats->size` first. Does not wait for the running step. */
 KEEL_API void keel_engine_get_stats(keel_engine *engine, keel_engine_stats *stats);
 
+/* What the machine allows an engine's threads. The times are those of the model's multiply-adds
+ * alone, at the peak rate of the instructions that its types use; NaN when replaying a GPU. */
+typedef struct keel_limits {
+    size_t size;
+    double bytes_per_second; /* of reading the weights and doing nothing with them */
+    double seconds_per_token;
+    double seconds_per_key;        /* on top of that, for each position that a token attends to */
+    double seconds_per_logits_row; /* and for each token whose logits are wanted */
+} keel_limits;
+
+/* Set `limits->size` first. Takes up to a second, in which the machine should be idle. A GPU and
+ * the scalar reference give KEEL_UNSUPPORTED. */
+KEEL_API keel_status keel_engine_measure_limits(keel_engine *engine, keel_limits *limits,
+                                                keel_error *error);
+
 typedef struct keel_logit_bias {
     int32_t token;
     float bias;

@@ -25,6 +25,9 @@ typedef struct kl_backend_methods {
     /* Reports each op of later steps to `observer`, or to nobody if that is NULL. No step is
      * running. NULL in a backend that cannot say what it runs. */
     keel_status (*observe)(kl_backend *backend, kl_observer *observer, keel_error *error);
+    /* Adds to `limits`, which start as zeros. Any thread may call this at any time. May be NULL. */
+    keel_status (*measure_limits)(const kl_backend *backend, keel_limits *limits,
+                                  keel_error *error);
 } kl_backend_methods;
 
 /* The first member of each backend's own struct. */

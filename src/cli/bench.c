@@ -1,3 +1,5 @@
+#include <math.h>
+
 #include "cli/bench_measure.h"
 #include "cli/commands.h"
 #include "cli/evidence.h"
@@ -7,10 +9,9 @@
 enum { FIGURE_WIDTH = 15 };
 
 static const char *const figure_names[FIGURE_COUNT] = {
-    [PREFILL_RATE] = "prefill_tokens_per_second",
-    [DECODE_RATE] = "decode_tokens_per_second",
-    [DECODE_BANDWIDTH] = "decode_gb_per_second",
-    [FIRST_TOKEN_LATENCY] = "time_to_first_token_ms",
+    [PREFILL_RATE] = "prefill_tokens_per_second", [DECODE_RATE] = "decode_tokens_per_second",
+    [DECODE_BANDWIDTH] = "decode_gb_per_second",  [FIRST_TOKEN_LATENCY] = "time_to_first_token_ms",
+    [PREFILL_SHARE] = "prefill_percent_of_peak",  [DECODE_SHARE] = "decode_percent_of_bandwidth",
 };
 
 static const flag repeat_flags[] = {
@@ -48,8 +49,16 @@ static bool check_capacity(const bench_plan *plan, const keel_runtime_info *runt
 
 /* ---- Measuring ---- */
 
-static int measure_shape(const session *opened, bench_shape shape, int32_t repeats,
-                         uint64_t *random, double *figures) {
+/* They are NaN where the device cannot measure them. */
+static int measure_limits(const session *opened, keel_limits *limits) {
+    *limits = (keel_limits){sizeof *limits, NAN, NAN, NAN, NAN};
+    keel_error error;
+    keel_status status = keel_engine_measure_limits(opened->engine, limits, &error);
+    return status == KEEL_OK || status == KEEL_UNSUPPORTED ? EXIT_OK : report_error(&error);
+}
+
+static int measure_shape(const session *opened, const keel_limits *limits, bench_shape shape,
+                         int32_t repeats, uint64_t *random, double *figures) {
     int status = bench_measure(opened, bench_warm_up(shape), random, figures);
 
     double samples[FIGURE_COUNT][MOST_REPEATS];
@@ -59,6 +68,7 @@ static int measure_shape(const session *opened, bench_shape shape, int32_t repea
         snprintf(text, sizeof text, "run %d of %d", run + 1, repeats);
         if (line.on_terminal) progress_show(&line, text);
         status = bench_measure(opened, shape, random, figures);
+        bench_find_shares(limits, shape, figures);
         for (int i = 0; i < FIGURE_COUNT; i++) samples[i][run] = figures[i];
     }
     progress_clear(&line);
@@ -99,8 +109,9 @@ static void add_to_receipt(receipt *kept, bench_shape shape, const double *figur
 
 static void print_head(const char *name, const keel_runtime_info *runtime, int32_t repeats) {
     printf("%s on %s, median of %d\n\n", name, describe_runtime(runtime).text, repeats);
-    printf("%6s%7s%12s%15s%15s%15s%15s\n", "input", "output", "concurrency", "prefill tok/s",
-           "decode tok/s", "decode GB/s", "first token ms");
+    printf("%6s%7s%12s%15s%15s%15s%15s%15s%15s\n", "input", "output", "concurrency",
+           "prefill tok/s", "decode tok/s", "decode GB/s", "first token ms", "% of peak",
+           "% of bandwidth");
 }
 
 static void print_result(bench_shape shape, const double *figures) {
@@ -117,11 +128,12 @@ static int run_bench(const session *opened, const char *name, const bench_plan *
     if (!plan->json) print_head(name, opened->runtime, repeats);
 
     uint64_t random = 0;
-    int status = EXIT_OK;
+    keel_limits limits;
+    int status = measure_limits(opened, &limits);
     for (size_t i = 0; i < bench_shape_count(plan) && status == EXIT_OK; i++) {
         bench_shape shape = bench_shape_at(plan, i);
         double figures[FIGURE_COUNT];
-        status = measure_shape(opened, shape, repeats, &random, figures);
+        status = measure_shape(opened, &limits, shape, repeats, &random, figures);
         if (status != EXIT_OK) break;
         write_result(&json, shape, figures);
         add_to_receipt(kept, shape, figures);

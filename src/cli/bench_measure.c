@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cli/report.h"
 #include "terminal/progress.h"
@@ -80,16 +81,37 @@ static int measure_prefill(trial *run, uint64_t salt, double *figures) {
     return status;
 }
 
-/* A step reads all the weights, but of an embedding that is not also the head only a few rows. */
-static double weight_bytes_per_step(const keel_model *model) {
+/* The share of the routed experts that some request of a step uses, if each chooses at random. */
+static double share_of_experts(const keel_model_info *info, int32_t concurrency) {
+    return 1 - pow(1 - (double)info->experts_per_token / info->experts, concurrency);
+}
+
+/* A step reads all the weights, but of an embedding that is not also the head only a few rows, and
+ * only the experts that it uses. */
+static double weight_bytes_per_step(const keel_model *model, int32_t concurrency) {
     const keel_model_info *info = keel_model_get_info(model);
-    for (size_t i = 0; i < info->tensor_count && !info->tied_head; i++) {
+    double bytes = (double)info->weight_bytes;
+    bool has_embedding = !info->tied_head;
+    for (size_t i = 0; i < info->tensor_count; i++) {
         const keel_tensor_info *tensor = keel_model_get_tensor(model, i);
-        if (tensor->rows == info->vocabulary_size && tensor->columns == info->hidden_size) {
-            return (double)(info->weight_bytes - tensor->bytes);
+        if (strstr(tensor->name, ".experts.") || strstr(tensor->name, "_exps.")) {
+            bytes -= (double)tensor->bytes * (1 - share_of_experts(info, concurrency));
+        } else if (has_embedding && tensor->rows == info->vocabulary_size &&
+                   tensor->columns == info->hidden_size) {
+            bytes -= (double)tensor->bytes;
+            has_embedding = false;
         }
     }
-    return (double)info->weight_bytes;
+    return bytes;
+}
+
+/* The mean over the steps of decode. A recurrent state is read and written. */
+static double bytes_per_step(const keel_model *model, bench_shape shape) {
+    const keel_model_info *info = keel_model_get_info(model);
+    double kv_bytes =
+        (shape.input_length + shape.output_length / 2.0) * (double)info->kv_bytes_per_token;
+    return weight_bytes_per_step(model, shape.concurrency) +
+           shape.concurrency * (kv_bytes + 2 * (double)info->state_bytes_per_sequence);
 }
 
 static uint64_t count_preemptions(keel_engine *engine) {
@@ -138,11 +160,8 @@ static int measure_decode(trial *run, uint64_t salt, double *figures) {
     if (status == EXIT_OK) status = check_all_ran(run, preemptions);
     release_all(run);
 
-    const keel_model *model = run->opened->model;
-    double kv_tokens = shape.concurrency * (shape.input_length + shape.output_length / 2.0);
-    double kv_bytes = kv_tokens * (double)keel_model_get_info(model)->kv_bytes_per_token;
     figures[DECODE_RATE] = step_rate * shape.concurrency;
-    figures[DECODE_BANDWIDTH] = step_rate * (weight_bytes_per_step(model) + kv_bytes) / 1e9;
+    figures[DECODE_BANDWIDTH] = step_rate * bytes_per_step(run->opened->model, shape) / 1e9;
     return status;
 }
 
@@ -170,4 +189,12 @@ int bench_measure(const session *opened, bench_shape shape, uint64_t *random,
     free(run.prompts);
     free(run.requests);
     return status;
+}
+
+void bench_find_shares(const keel_limits *limits, bench_shape shape, double figures[FIGURE_COUNT]) {
+    double least_seconds = limits->seconds_per_token +
+                           limits->seconds_per_key * (shape.input_length + 1) / 2 +
+                           limits->seconds_per_logits_row / shape.input_length;
+    figures[PREFILL_SHARE] = 100 * figures[PREFILL_RATE] * least_seconds;
+    figures[DECODE_SHARE] = 100 * figures[DECODE_BANDWIDTH] * 1e9 / limits->bytes_per_second;
 }

@@ -10,6 +10,8 @@ typedef enum bench_figure {
     DECODE_RATE,         /* new tokens a second over all requests, once every prompt is in */
     DECODE_BANDWIDTH,    /* GB a second of weights and KV that those steps had to read */
     FIRST_TOKEN_LATENCY, /* milliseconds, the median over the requests */
+    PREFILL_SHARE,       /* percent of the arithmetic peak */
+    DECODE_SHARE,        /* percent of the memory bandwidth */
     FIGURE_COUNT
 } bench_figure;
 
@@ -17,5 +19,8 @@ typedef enum bench_figure {
  * decode, and its figures are NaN. Reports any failure and returns an exit status. */
 int bench_measure(const session *opened, bench_shape shape, uint64_t *random,
                   double figures[FIGURE_COUNT]);
+
+/* Sets the two shares from the other figures. A limit that is NaN gives NaN. */
+void bench_find_shares(const keel_limits *limits, bench_shape shape, double figures[FIGURE_COUNT]);
 
 #endif

@@ -160,6 +160,19 @@ void keel_engine_get_stats(keel_engine *engine, keel_engine_stats *stats) {
     memcpy(stats, &latest, KL_MIN(latest.size, sizeof latest));
 }
 
+keel_status keel_engine_measure_limits(keel_engine *engine, keel_limits *limits,
+                                       keel_error *error) {
+    const kl_backend *backend = engine->backend;
+    if (!backend->methods->measure_limits) {
+        return KL_FAIL(error, KEEL_UNSUPPORTED, "only a CPU's limits can be measured");
+    }
+    keel_limits measured = {.size = limits->size};
+    KL_TRY(backend->methods->measure_limits(backend, &measured, error));
+    memset(limits, 0, measured.size);
+    memcpy(limits, &measured, KL_MIN(measured.size, sizeof measured));
+    return KEEL_OK;
+}
+
 /* ---- Requests ---- */
 
 keel_status keel_engine_submit(keel_engine *engine, const keel_request_options *options,

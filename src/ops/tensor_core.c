@@ -4,7 +4,6 @@
 #include "ops/scalar.h"
 
 enum {
-    KEPT_BITS = 25,        /* below the largest exponent of a step */
     LEAST_EXPONENT = -133, /* a step never aligns its terms to less */
     EXPONENT_BIAS = 127
 };
@@ -46,11 +45,11 @@ static float step(float sum, const float *a, const float *b) {
         return (float)total;
     }
     /* In units of the last kept bit a product is below 2^27, so 16 of them fit 32 bits. */
-    const double to_units = power_of_two(KEPT_BITS - top);
+    const double to_units = power_of_two(KL_TENSOR_CORE_KEPT_BITS - top);
     int32_t products = 0;
     for (int i = 0; i < KL_TENSOR_CORE_STEP; i++) products += (int32_t)(terms[i] * to_units);
     const double units = (double)products + (int32_t)(sum * to_units);
-    return truncate_to_float(units * power_of_two(top - KEPT_BITS));
+    return truncate_to_float(units * power_of_two(top - KL_TENSOR_CORE_KEPT_BITS));
 }
 
 float kl_tensor_core_chain(float sum, const float *a, const float *b, int32_t count) {

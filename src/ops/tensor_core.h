@@ -4,7 +4,10 @@
 
 #include <stdint.h>
 
-enum { KL_TENSOR_CORE_STEP = 16 };
+enum {
+    KL_TENSOR_CORE_STEP = 16,
+    KL_TENSOR_CORE_KEPT_BITS = 25 /* below the largest exponent of a step */
+};
 
 /* Adds the products a[i] * b[i] to `sum`, KL_TENSOR_CORE_STEP at a time. The operands must be
  * BF16 values. A last, short step is filled with zeros. */

@@ -252,6 +252,8 @@ def test_bench(build, tmp_path):
         assert result["prefill_tokens_per_second"] > 0
         assert result["time_to_first_token_ms"] > 0
         assert (result["decode_tokens_per_second"] is None) == (result["output_len"] == 1)
+        assert (result["decode_percent_of_bandwidth"] is None) == (result["output_len"] == 1)
+        assert result["prefill_percent_of_peak"] > 0
     for result in report["results"][2:]:
         steps = result["decode_tokens_per_second"] / result["concurrency"]
         kv = result["concurrency"] * 22.5 * 128

@@ -1,5 +1,5 @@
 target_sources(keel_objects PRIVATE cpu_backend.c isa.c reference_runner.c tuned_attention.c
-  tuned_experts.c tuned_matmul.c tuned_recurrent.c tuned_report.c tuned_runner.c tuned_weights.c)
+  tuned_experts.c tuned_limits.c tuned_matmul.c tuned_recurrent.c tuned_report.c tuned_runner.c tuned_weights.c)
 
 # The kernels unroll their own loops. Instrumented, the unrolled copies take minutes to compile.
 if(KEEL_SANITIZE)

@@ -76,12 +76,22 @@ static keel_status observe(kl_backend *backend, kl_observer *observer, keel_erro
     return KEEL_OK;
 }
 
+static keel_status measure_limits(const kl_backend *backend, keel_limits *limits,
+                                  keel_error *error) {
+    const cpu_backend *self = (const cpu_backend *)backend;
+    if (!self->cpu.kernels)
+        return KL_FAIL(error, KEEL_UNSUPPORTED,
+                       "the scalar reference cannot measure a CPU's limits");
+    return kl_tuned_measure_limits(self->state, limits, error);
+}
+
 static const kl_backend_methods METHODS = {.submit = submit,
                                            .wait = wait_for_steps,
                                            .fill_page = fill_page,
                                            .fill_state = fill_state,
                                            .destroy = destroy,
-                                           .observe = observe};
+                                           .observe = observe,
+                                           .measure_limits = measure_limits};
 
 /* Running streams wait for a whole step, so it has about the fewest rows that keep the kernels at
  * full speed. More threads want more, to cut into blocks. */
@@ -90,13 +100,12 @@ static kl_device_defaults defaults_for(int32_t threads) {
                                 .max_num_batched_tokens = threads < 4 ? 128 : 256};
 }
 
-/* Only `portable` has tuned kernels. */
 static keel_status choose_runner(cpu_backend *self, const char *isa_name, keel_error *error) {
     const kl_cpu_isa *isa;
     KL_TRY(kl_cpu_isa_choose(isa_name, &isa, error));
     if (self->cpu.numerics != KL_PORTABLE) {
-        KL_TRY(kl_cpu_isa_choose("scalar", &isa, error));
-        kl_add_notice(&self->base, "A CPU replays `%s` on the scalar reference, which is slow.",
+        kl_add_notice(&self->base,
+                      "A CPU replays `%s` several times slower than it runs `portable`.",
                       kl_numerics_name(self->cpu.numerics));
     }
     self->cpu.kernels = isa->kernels;

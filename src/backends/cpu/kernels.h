@@ -1,4 +1,4 @@
-/* The tuned kernels of the `portable` profile, one table for each instruction set. Each gives the
+/* The tuned kernels, one table for each instruction set. Each gives the
  * bits of ops/reference.h, runs on the calling thread and allocates nothing. */
 #ifndef KEEL_BACKENDS_CPU_KERNELS_H
 #define KEEL_BACKENDS_CPU_KERNELS_H
@@ -61,7 +61,23 @@ typedef struct kl_weighted_sum {
 typedef struct kl_product_kernels {
     void (*stage_row)(const kl_staged_rows *staged, int32_t row, const kl_op *op, const float *in);
     void (*matmul)(const kl_matmul_block *block, kl_matmul_scratch *scratch);
+    /* Runs only the instructions that multiply and add weights of this type, at full speed, and
+     * gives the number of products. May be NULL. */
+    int64_t (*rehearse)(kl_dtype dtype);
 } kl_product_kernels;
+
+/* The kernels in which the numerics profiles differ. */
+typedef struct kl_profile_kernels {
+    const kl_product_kernels *floats, *quantized; /* see kl_products_for */
+
+    /* Unlike the reference's, a page's keys are [head_size][page_size]. Its values are the same. */
+    void (*to_cache)(uint16_t *out, size_t out_stride, const float *in, int32_t count);
+    /* Each query's sum over the split from position `start`, of which it sees at least one key.
+     * The queries come by rising length. */
+    void (*attend_split)(kl_weighted_sum *parts, const kl_query *queries, int32_t query_count,
+                         const kl_head_cache *cache, int32_t start,
+                         const kl_attention_shape *shape);
+} kl_profile_kernels;
 
 /* Consecutive rows of a DELTA_RULE, for some columns of one value head's state. Columns from `c` on
  * start at c * key_size in a state, if `c` is the first of a panel. */
@@ -90,20 +106,13 @@ typedef struct kl_cpu_kernels {
     void (*pack_panel)(void *packed, const kl_tensor *weight, int32_t panel);
     void (*unpack_row)(float *out, const void *packed, const kl_tensor *weight, int32_t row);
 
-    const kl_product_kernels *floats, *quantized; /* see kl_products_for */
+    kl_profile_kernels profiles[KL_NUMERICS_COUNT];
     void (*swiglu)(float *out, const float *gate, const float *up, int32_t count);
 
     void (*head_norm)(float *head, const kl_op *op, int32_t head_size);
     void (*find_turns)(kl_turns *turns, const kl_rotary *rotary, int32_t position);
     void (*rotate)(float *head, const kl_turns *turns, int32_t pairs);
 
-    /* Unlike the reference's, a page's keys are [head_size][page_size]. Its values are the same. */
-    void (*to_cache)(uint16_t *out, size_t out_stride, const float *in, int32_t count);
-    /* Each query's sum over the split from position `start`, of which it sees at least one key.
-     * The queries come by rising length. */
-    void (*attend_split)(kl_weighted_sum *parts, const kl_query *queries, int32_t query_count,
-                         const kl_head_cache *cache, int32_t start,
-                         const kl_attention_shape *shape);
     void (*fold_split)(kl_weighted_sum *total, const kl_weighted_sum *part, int32_t head_size);
 
     void (*split_gate)(float *queries, float *gates, const float *in,
@@ -122,6 +131,9 @@ typedef struct kl_cpu_kernels {
     /* `scratch` has KL_SAMPLER_BYTES_PER_TOKEN for each token of the vocabulary. */
     void (*sample)(kl_sample *sample, const float *logits, void *scratch, int32_t vocabulary,
                    const kl_sampling *how, const kl_logit_edit *edits, const uint32_t *mask);
+
+    /* Loads memory as fast as one thread can. */
+    void (*read_through)(const unsigned char *data, size_t bytes);
 } kl_cpu_kernels;
 
 static inline size_t kl_panel_bytes(const kl_tensor *weight, int32_t panel_width) {
@@ -133,8 +145,9 @@ static inline size_t kl_packed_bytes(const kl_tensor *weight, int32_t panel_widt
 }
 
 static inline const kl_product_kernels *kl_products_for(const kl_cpu_kernels *kernels,
-                                                        const kl_op *op) {
-    return kl_dtype_is_quantized(op->weight->dtype) ? kernels->quantized : kernels->floats;
+                                                        const kl_op *op, kl_numerics numerics) {
+    const kl_profile_kernels *profile = &kernels->profiles[op->in_f32 ? KL_PORTABLE : numerics];
+    return kl_dtype_is_quantized(op->weight->dtype) ? profile->quantized : profile->floats;
 }
 
 /* Whether inputs that were staged for one matrix serve another. */

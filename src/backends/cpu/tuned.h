@@ -42,8 +42,10 @@ typedef struct kl_visit_group {
 typedef struct kl_tuned {
     const kl_cpu *cpu;
     const kl_cpu_kernels *kernels;
-    void **packed;         /* [ops]: each op's weight, or NULL if it is read from the file */
-    int32_t *piece_counts; /* [ops]: the tasks that pack each op's weight */
+    void **packed; /* [ops]: each op's weight, or NULL if it is read from the file */
+    const unsigned char *all_packed;
+    size_t all_packed_bytes;
+    int32_t *piece_counts;          /* [ops]: the tasks that pack each op's weight */
     float *buffers[KL_MAX_BUFFERS]; /* [rows][stride]; the head's has logit_rows rows */
     size_t strides[KL_MAX_BUFFERS];
     kl_workspace *workspaces; /* [threads] */
@@ -66,6 +68,9 @@ typedef struct kl_tuned {
 static inline float *kl_tuned_row(const kl_tuned *self, int32_t buffer, int32_t row) {
     return self->buffers[buffer] + (size_t)row * self->strides[buffer];
 }
+
+/* The ops from this one on leave nothing for later steps, so only rows with readouts need them. */
+const kl_op *kl_tuned_start_of_tail(const kl_plan *plan);
 
 void kl_tuned_lay_out_weights(kl_tuned *self, kl_arena *arena);
 void kl_tuned_load_weights(kl_tuned *self);

@@ -49,18 +49,17 @@ void kl_tuned_block_queries(kl_tuned *self, const kl_step *step) {
 
 void kl_tuned_cache_row(const kl_tuned *self, const kl_op *op, int32_t row) {
     const kl_cpu *cpu = self->cpu;
+    const kl_profile_kernels *kernels = &cpu->kernels->profiles[cpu->numerics];
     const int32_t head_size = cpu->plan->attention.head_size, position = cpu->rows[row].position;
     const size_t page = (size_t)cpu->rows[row].pages[position / cpu->cache.page_size];
     const int32_t slot = position % cpu->cache.page_size;
     for (int32_t head = 0; head < cpu->plan->attention.kv_heads; head++) {
         uint16_t *keys =
             kl_cpu_head_keys(cpu, op->cache_layer, head) + page * cpu->cache.page_length;
-        self->kernels->to_cache(keys + slot, (size_t)cpu->cache.page_size,
-                                kl_tuned_row(self, op->inputs[1], row) + head * head_size,
-                                head_size);
-        self->kernels->to_cache(keys + cpu->cache.part_length + slot * head_size, 1,
-                                kl_tuned_row(self, op->inputs[2], row) + head * head_size,
-                                head_size);
+        kernels->to_cache(keys + slot, (size_t)cpu->cache.page_size,
+                          kl_tuned_row(self, op->inputs[1], row) + head * head_size, head_size);
+        kernels->to_cache(keys + cpu->cache.part_length + slot * head_size, 1,
+                          kl_tuned_row(self, op->inputs[2], row) + head * head_size, head_size);
     }
 }
 
@@ -106,8 +105,8 @@ static void attend_split(kl_weighted_sum *parts, const kl_query *queries, const 
                                  cpu->rows[work->block.first / job->group].pages,
                                  cpu->cache.page_size, cpu->cache.page_length};
     const int32_t first = first_to_see(job, work, start);
-    job->tuned->kernels->attend_split(parts + first, queries + first, work->block.count - first,
-                                      &cache, start, job->shape);
+    cpu->kernels->profiles[cpu->numerics].attend_split(
+        parts + first, queries + first, work->block.count - first, &cache, start, job->shape);
 }
 
 static void clear_totals(kl_weighted_sum *totals, const attention *job, const item *work) {

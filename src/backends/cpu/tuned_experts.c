@@ -124,7 +124,9 @@ static void choose_blocks(product *job) {
 
 const kl_op *kl_tuned_multiply_experts(kl_tuned *self, const kl_op *op, const kl_op *end,
                                        int32_t row_count) {
-    product job = {.tuned = self, .kernels = kl_products_for(self->kernels, op), .op = op};
+    product job = {.tuned = self,
+                   .kernels = kl_products_for(self->kernels, op, self->cpu->numerics),
+                   .op = op};
     if (op + 2 < end && kl_tuned_can_join(op, op + 1) && kl_tuned_gates_pair(op + 2, op)) {
         job.swiglu = op + 2;
     }

@@ -5,6 +5,9 @@
 /* A block with fewer rows or outputs than this spends too long on fetching its operands. */
 enum { EFFICIENT_SIDE = 64 };
 
+/* So few rows read quantized weights a panel at a time anyway, and short tasks end a job evenly. */
+enum { MOST_WAITING_ROWS = 8, SHORT_TASKS_PER_THREAD = 16 };
+
 typedef struct product {
     const kl_tuned *tuned;
     const kl_product_kernels *kernels;
@@ -19,7 +22,7 @@ bool kl_tuned_can_join(const kl_op *first, const kl_op *op) {
     if (op->kind != first->kind || op->inputs[0] != first->inputs[0]) return false;
     if (op->kind == KL_OP_EXPERT_MATMUL && op->inputs[1] != first->inputs[1]) return false;
     if (op->gain != first->gain || (op->gain && op->epsilon != first->epsilon)) return false;
-    if (!kl_share_staging(first->weight, op->weight)) return false;
+    if (op->in_f32 != first->in_f32 || !kl_share_staging(first->weight, op->weight)) return false;
     for (const kl_op *earlier = first; earlier < op; earlier++) {
         if (earlier->output == op->output || earlier->output == op->inputs[0]) return false;
     }
@@ -50,7 +53,10 @@ static void choose_blocks(product *job) {
     const int32_t rows = self->staged.count, threads = self->cpu->threads;
     job->block_outputs = KL_BLOCK_OUTPUTS;
     job->row_blocks = KL_CEIL_DIV(rows, KL_BLOCK_ROWS);
-    while (threads > 1 && task_count(job) < KL_TASKS_PER_THREAD * threads) {
+    const bool is_short =
+        rows <= MOST_WAITING_ROWS && kl_dtype_is_quantized(job->ops->weight->dtype);
+    const int32_t wanted = is_short ? SHORT_TASKS_PER_THREAD : KL_TASKS_PER_THREAD;
+    while (threads > 1 && task_count(job) < wanted * threads) {
         if (job->block_outputs <= EFFICIENT_SIDE &&
             rows / (job->row_blocks + 1) >= EFFICIENT_SIDE) {
             job->row_blocks++;
@@ -113,19 +119,43 @@ static void multiply_and_gate(void *argument, int32_t task, int32_t thread) {
     }
 }
 
-const kl_op *kl_tuned_multiply(kl_tuned *self, const kl_op *op, const kl_op *end,
-                               int32_t first_input, int32_t row_count) {
+/* The MATMULs from `op` on that make one job, none from `end` on. */
+static product product_from(const kl_tuned *self, const kl_op *op, const kl_op *end) {
     const kl_op *next = op + 1;
     while (next < end && kl_tuned_can_join(op, next)) next++;
-    product job = {.tuned = self,
-                   .kernels = kl_products_for(self->kernels, op),
-                   .ops = op,
-                   .op_count = (int32_t)(next - op),
-                   .first_input = first_input};
-    if (job.op_count == 2 && next < end && kl_tuned_gates_pair(next, op)) job.swiglu = next++;
+    const bool is_gated = next == op + 2 && next < end && kl_tuned_gates_pair(next, op);
+    return (product){.tuned = self,
+                     .kernels = kl_products_for(self->kernels, op, self->cpu->numerics),
+                     .ops = op,
+                     .op_count = (int32_t)(next - op),
+                     .swiglu = is_gated ? next : NULL};
+}
+
+/* Tells the pool of the first weights after `op`, unless they are experts yet to be chosen. */
+static void expect_weights(const kl_tuned *self, const kl_op *op) {
+    const kl_op *end = kl_plan_head(self->cpu->plan) + 1;
+    while (op < end && !op->weight) op++;
+    if (op == end || op->kind != KL_OP_MATMUL) {
+        kl_pool_expect(self->cpu->pool, NULL, 0);
+        return;
+    }
+    const product job = product_from(self, op, end);
+    size_t bytes = 0;
+    for (int32_t i = 0; i < (job.swiglu ? 1 : job.op_count); i++) {
+        bytes += kl_packed_bytes(op[i].weight, self->kernels->panel_width);
+    }
+    kl_pool_expect(self->cpu->pool, kl_tuned_packed(self, op, 0), bytes);
+}
+
+const kl_op *kl_tuned_multiply(kl_tuned *self, const kl_op *op, const kl_op *end,
+                               int32_t first_input, int32_t row_count) {
+    product job = product_from(self, op, end);
+    const kl_op *next = job.swiglu ? job.swiglu + 1 : op + job.op_count;
+    job.first_input = first_input;
     self->staged.count = row_count;
     choose_blocks(&job);
     kl_pool_run(self->cpu->pool, stage, &job, row_count);
+    expect_weights(self, next);
     kl_pool_run(self->cpu->pool, job.swiglu ? multiply_and_gate : multiply, &job, task_count(&job));
     return next;
 }

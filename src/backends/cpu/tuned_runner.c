@@ -130,8 +130,7 @@ static bool cares_where_rows_stand(const kl_op *op) {
            op->kind == KL_OP_CONVOLVE || op->kind == KL_OP_DELTA_RULE;
 }
 
-/* The ops from this one on leave nothing for later steps, so only rows with readouts need them. */
-static const kl_op *start_of_tail(const kl_plan *plan) {
+const kl_op *kl_tuned_start_of_tail(const kl_plan *plan) {
     const kl_op *op = kl_plan_head(plan);
     while (!cares_where_rows_stand(op - 1)) op--;
     return op;
@@ -180,7 +179,7 @@ static void read_out(void *argument, int32_t sampler, int32_t thread) {
 static void run(void *state, const kl_step *step) {
     kl_tuned *self = state;
     const kl_plan *plan = self->cpu->plan;
-    const kl_op *tail = start_of_tail(plan), *head = kl_plan_head(plan);
+    const kl_op *tail = kl_tuned_start_of_tail(plan), *head = kl_plan_head(plan);
     kl_tuned_block_queries(self, step);
     run_ops(self, plan->ops, tail, step, (kl_op_report){.row_count = step->row_count});
     if (!step->readout_count) return;

@@ -23,6 +23,8 @@ void kl_tuned_lay_out_weights(kl_tuned *self, kl_arena *arena) {
     const kl_plan *plan = self->cpu->plan;
     self->packed = kl_arena_take(arena, (size_t)plan->op_count, sizeof *self->packed);
     self->piece_counts = kl_arena_take(arena, (size_t)plan->op_count, sizeof *self->piece_counts);
+    const size_t start = arena->used;
+    self->all_packed = kl_arena_take(arena, 0, 0);
     for (int32_t i = 0; i < plan->op_count; i++) {
         if (owner_of_weight(plan, i) != i) continue;
         const kl_tensor *weight = plan->ops[i].weight;
@@ -32,6 +34,7 @@ void kl_tuned_lay_out_weights(kl_tuned *self, kl_arena *arena) {
             if (plan->ops[user].weight == weight) self->packed[user] = packed;
         }
     }
+    self->all_packed_bytes = arena->used - start;
 }
 
 void *kl_tuned_packed(const kl_tuned *self, const kl_op *op, int32_t matrix) {

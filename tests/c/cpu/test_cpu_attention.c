@@ -25,7 +25,8 @@ static kl_head_cache empty_cache(const trial *shape, const int32_t *pages, int32
     return (kl_head_cache){data, data + part, pages, shape->page_size, 2 * part};
 }
 
-static caches fill_caches(const kl_cpu_kernels *kernels, uint64_t *seed, const trial *shape) {
+static caches fill_caches(const kl_cpu_kernels *kernels, uint64_t *seed, const trial *shape,
+                          kl_numerics numerics) {
     const int32_t page_count = KL_CEIL_DIV(shape->length, shape->page_size),
                   size = shape->head_size;
     int32_t *pages = test_allocate((size_t)page_count, sizeof *pages);
@@ -44,25 +45,27 @@ static caches fill_caches(const kl_cpu_kernels *kernels, uint64_t *seed, const t
         const size_t page = (size_t)pages[position / shape->page_size] * both.tuned.page_stride;
         const int32_t slot = position % shape->page_size;
         const float *key = keys + position * size, *value = values + position * size;
-        kernels->to_cache((uint16_t *)both.tuned.keys + page + slot, (size_t)shape->page_size, key,
-                          size);
-        kernels->to_cache((uint16_t *)both.tuned.values + page + slot * size, 1, value, size);
+        kernels->profiles[numerics].to_cache((uint16_t *)both.tuned.keys + page + slot,
+                                             (size_t)shape->page_size, key, size);
+        kernels->profiles[numerics].to_cache((uint16_t *)both.tuned.values + page + slot * size, 1,
+                                             value, size);
         for (int32_t d = 0; d < size; d++) {
             const size_t at = page + (size_t)(slot * size + d);
-            ((uint16_t *)both.reference.keys)[at] = kl_reference_to_cache(key[d], KL_PORTABLE);
-            ((uint16_t *)both.reference.values)[at] = kl_reference_to_cache(value[d], KL_PORTABLE);
+            ((uint16_t *)both.reference.keys)[at] = kl_reference_to_cache(key[d], numerics);
+            ((uint16_t *)both.reference.values)[at] = kl_reference_to_cache(value[d], numerics);
         }
     }
     free(keys), free(values);
     return both;
 }
 
-static void check_attention(const kl_cpu_kernels *kernels, uint64_t *seed, trial shape) {
+static void check_in_profile(const kl_cpu_kernels *kernels, uint64_t *seed, trial shape,
+                             kl_numerics numerics) {
     static kl_query queries[MOST_QUERIES];
     static kl_weighted_sum parts[MOST_QUERIES], totals[MOST_QUERIES];
     const int32_t size = shape.head_size, count = shape.queries;
     const kl_attention_shape heads = {.head_size = size, .score_scale = kl_score_scale(size)};
-    const caches both = fill_caches(kernels, seed, &shape);
+    const caches both = fill_caches(kernels, seed, &shape, numerics);
     float *elements = random_floats(seed, count * size, shape.kind);
     for (int32_t q = 0; q < count; q++) {
         for (int32_t d = 0; d < size; d++)
@@ -72,14 +75,14 @@ static void check_attention(const kl_cpu_kernels *kernels, uint64_t *seed, trial
     }
     for (int32_t start = 0, first = 0; start < shape.length; start += KL_SPLIT_KEYS) {
         while (queries[first].length <= start) first++;
-        kernels->attend_split(parts + first, queries + first, count - first, &both.tuned, start,
-                              &heads);
+        kernels->profiles[numerics].attend_split(parts + first, queries + first, count - first,
+                                                 &both.tuned, start, &heads);
         for (int32_t q = first; q < count; q++) kernels->fold_split(&totals[q], &parts[q], size);
     }
     for (int32_t q = 0; q < count; q++) {
         float expected[KL_MAX_HEAD_SIZE];
         kl_reference_attend(expected, queries[q].values, &both.reference, queries[q].length, &heads,
-                            KL_PORTABLE);
+                            numerics);
         for (int32_t d = 0; d < size; d++) totals[q].values[d] *= 1.0F / totals[q].weight;
         if (shape.kind == EXTREME) {
             assert_same_or_both_nan(totals[q].values, expected, size);
@@ -90,6 +93,12 @@ static void check_attention(const kl_cpu_kernels *kernels, uint64_t *seed, trial
     free(elements);
     free((void *)both.tuned.pages), free((void *)both.tuned.keys),
         free((void *)both.reference.keys);
+}
+
+/* `hopper` has fewer paths and a slower reference, so it gets a sample of the trials. */
+static void check_attention(const kl_cpu_kernels *kernels, uint64_t *seed, trial shape) {
+    check_in_profile(kernels, seed, shape, KL_PORTABLE);
+    if (test_random(seed) % 8 == 0) check_in_profile(kernels, seed, shape, KL_HOPPER);
 }
 
 static void every_length(void **state) {

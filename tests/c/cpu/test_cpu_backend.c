@@ -17,9 +17,14 @@ typedef struct opened {
 } opened;
 
 /* Nearly all of it is a tied embedding of 32 MB. */
-static int open_model(void **state) {
+static tiny_model model_shape(void) {
     tiny_model shape = tiny_model_default();
     shape.hidden = 256, shape.vocabulary = 62500, shape.tied = true;
+    return shape;
+}
+
+static int open_model(void **state) {
+    const tiny_model shape = model_shape();
     opened *files = *state = test_allocate(1, sizeof *files);
     files->folder = tiny_model_write(&shape);
     return keel_model_open(files->folder.text, &files->model, NULL) != KEEL_OK;
@@ -69,14 +74,34 @@ static void the_defaults_are_the_best_kernels_on_every_core(void **state) {
     backend->methods->destroy(backend);
 }
 
-static void hopper_runs_on_the_reference(void **state) {
+static void hopper_is_replayed_by_the_kernels(void **state) {
     const keel_options options = {.numerics = "hopper", .cpu_isa = best_isa()->name};
     kl_backend *backend;
     keel_error error;
     assert_ok(create(plan_of(state), options, &backend, &error));
-    assert_string_equal(backend->info.device_name, "scalar");
+    assert_string_equal(backend->info.device_name, best_isa()->name);
     assert_string_equal(backend->info.numerics, "hopper");
     backend->methods->destroy(backend);
+}
+
+/* The rates vary, but the ratios of the times follow from the model's shape. */
+static void the_limits_count_the_plans_products(void **state) {
+    if (!best_isa()->kernels) skip();
+    const tiny_model shape = model_shape();
+    const double heads = shape.heads * shape.head_size, kv = shape.kv_heads * shape.head_size;
+    const double tail = (heads + 3 * shape.feed_forward) * shape.hidden;
+    const double layer = (heads + 2 * kv) * shape.hidden + tail;
+    kl_backend *backend;
+    keel_error error;
+    keel_limits limits = {0};
+    assert_ok(create(plan_of(state), (keel_options){.threads = 2}, &backend, &error));
+    assert_ok(backend->methods->measure_limits(backend, &limits, &error));
+    backend->methods->destroy(backend);
+    const double rate = 2 * shape.layers * heads / limits.seconds_per_key;
+    assert_true(limits.bytes_per_second > 0);
+    assert_true(fabs(limits.seconds_per_token * rate - (shape.layers * layer - tail)) < 0.5);
+    assert_true(fabs(limits.seconds_per_logits_row * rate -
+                     (tail + shape.vocabulary * shape.hidden)) < 0.5);
 }
 
 static void an_unknown_or_missing_instruction_set_is_named(void **state) {
@@ -137,7 +162,8 @@ int main(void) {
         /* First, while no other test has brought the file's pages in. */
         cmocka_unit_test(the_weights_are_resident_once_and_the_pool_not_at_all),
         cmocka_unit_test(the_defaults_are_the_best_kernels_on_every_core),
-        cmocka_unit_test(hopper_runs_on_the_reference),
+        cmocka_unit_test(hopper_is_replayed_by_the_kernels),
+        cmocka_unit_test(the_limits_count_the_plans_products),
         cmocka_unit_test(an_unknown_or_missing_instruction_set_is_named),
         cmocka_unit_test(weights_that_cannot_fit_are_refused_unread),
         cmocka_unit_test(a_pool_that_cannot_fit_names_its_flag),

@@ -66,9 +66,9 @@ static void *pack(const kl_cpu_kernels *kernels, const kl_tensor *weight) {
 }
 
 static void multiply_tuned(const kl_cpu_kernels *kernels, float *out, const kl_op *op,
-                           const float *in, int32_t rows) {
+                           const float *in, int32_t rows, kl_numerics numerics) {
     static kl_matmul_scratch scratch;
-    const kl_product_kernels *products = kl_products_for(kernels, op);
+    const kl_product_kernels *products = kl_products_for(kernels, op, numerics);
     const int32_t outputs = op->weight->rows, columns = op->weight->columns;
     const size_t staged_count = (size_t)rows * KL_ROUND_UP((size_t)columns, KL_MATMUL_RUN);
     const kl_staged_rows staged = {test_allocate(staged_count, sizeof(float)),
@@ -97,17 +97,19 @@ static void multiply_tuned(const kl_cpu_kernels *kernels, float *out, const kl_o
     free(staged.inverse_rms);
 }
 
-static void multiply_by_reference(float *out, const kl_op *op, const float *in, int32_t rows) {
+static void multiply_by_reference(float *out, const kl_op *op, const float *in, int32_t rows,
+                                  kl_numerics numerics) {
     const int32_t outputs = op->weight->rows, columns = op->weight->columns;
     float *staged = test_allocate(2 * (size_t)columns, sizeof *staged);
     for (int32_t row = 0; row < rows; row++) {
-        const float factor = kl_reference_matmul_input(staged, op, in + row * columns, KL_PORTABLE);
-        kl_reference_matmul(out + row * outputs, op, staged, factor, 0, outputs, KL_PORTABLE);
+        const float factor = kl_reference_matmul_input(staged, op, in + row * columns, numerics);
+        kl_reference_matmul(out + row * outputs, op, staged, factor, 0, outputs, numerics);
     }
     free(staged);
 }
 
-static void check_product(const kl_cpu_kernels *kernels, uint64_t *seed, product shape) {
+static void check_in_profile(const kl_cpu_kernels *kernels, uint64_t *seed, product shape,
+                             kl_numerics numerics) {
     const int32_t count = shape.rows * shape.outputs;
     const kl_tensor weight = random_weight(seed, &shape);
     float *gain = random_floats(seed, shape.columns, ORDINARY);
@@ -122,11 +124,15 @@ static void check_product(const kl_cpu_kernels *kernels, uint64_t *seed, product
                       .epsilon = 1e-6F,
                       .bias = shape.options & BIASED ? bias : NULL,
                       .adds_to_output = shape.options & RESIDUAL};
-    multiply_tuned(kernels, actual, &op, in, shape.rows);
-    multiply_by_reference(expected, &op, in, shape.rows);
+    multiply_tuned(kernels, actual, &op, in, shape.rows, numerics);
+    multiply_by_reference(expected, &op, in, shape.rows, numerics);
     assert_same_or_both_nan(actual, expected, count);
     free_weight(&weight);
     free(gain), free(bias), free(in), free(actual), free(expected);
+}
+
+static void check_product(const kl_cpu_kernels *kernels, uint64_t *seed, product shape) {
+    check_in_profile(kernels, seed, shape, KL_PORTABLE);
 }
 
 static void check_each_type(const kl_cpu_kernels *kernels, uint64_t *seed, int32_t rows,
@@ -191,7 +197,7 @@ static void every_option_on_unusual_values(void **state) {
 /* Each height of a tile, packed and unpacked, over a span and a bit. */
 static void quantized_types_at_every_height(void **state) {
     const kl_cpu_kernels *kernels = isa_of(state)->kernels;
-    static const int32_t ROWS[] = {1, 2, 3, 4, 7, 8, 9};
+    static const int32_t ROWS[] = {1, 2, 4, 9, 17};
     uint64_t seed = 6;
     for (kl_dtype dtype = KL_Q4_0; dtype < KL_DTYPE_COUNT; dtype++) {
         for (size_t i = 0; i < KL_COUNT(ROWS); i++) {
@@ -210,7 +216,7 @@ static void quantized_blocks_of_every_shape(void **state) {
     for (int32_t columns = 32; columns <= 2 * KL_MAX_BLOCK; columns += 32) {
         check_product(kernels, &seed,
                       (product){KL_Q5_0, 1, kernels->panel_width + 1, columns, NORMED, ORDINARY});
-        check_product(kernels, &seed, (product){KL_Q8_0, 9, 2, columns, 0, ORDINARY});
+        check_product(kernels, &seed, (product){KL_Q8_0, 13, 2, columns, 0, ORDINARY});
     }
     check_product(
         kernels, &seed,
@@ -250,7 +256,7 @@ static void fill_block(unsigned char *stored, kl_dtype dtype, unsigned char byte
 static void the_largest_integer_sums_are_exact(void **state) {
     const kl_cpu_kernels *kernels = isa_of(state)->kernels;
     static const unsigned char BYTES[] = {0x00, 0xff, 0x80, 0x7f};
-    enum { OUTPUTS = KL_COUNT(BYTES), ROWS = 9, COLUMNS = KL_MAX_BLOCK };
+    enum { OUTPUTS = KL_COUNT(BYTES), ROWS = 13, COLUMNS = KL_MAX_BLOCK };
     float in[ROWS * COLUMNS], actual[ROWS * OUTPUTS], expected[ROWS * OUTPUTS];
     for (int32_t i = 0; i < ROWS * COLUMNS; i++) in[i] = i / COLUMNS % 2 ? -1 : 1;
     for (kl_dtype dtype = KL_Q4_0; dtype < KL_DTYPE_COUNT; dtype++) {
@@ -262,9 +268,46 @@ static void the_largest_integer_sums_are_exact(void **state) {
         const kl_tensor weight = {
             .dtype = dtype, .rows = OUTPUTS, .columns = COLUMNS, .data = data};
         const kl_op op = {.kind = KL_OP_MATMUL, .weight = &weight};
-        multiply_tuned(kernels, actual, &op, in, ROWS);
-        multiply_by_reference(expected, &op, in, ROWS);
+        multiply_tuned(kernels, actual, &op, in, ROWS, KL_PORTABLE);
+        multiply_by_reference(expected, &op, in, ROWS, KL_PORTABLE);
         assert_same_floats(actual, expected, KL_COUNT(actual));
+    }
+}
+
+/* ---- The replay of `hopper` ---- */
+
+static void every_type_replays(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    uint64_t seed = 9;
+    for (kl_dtype dtype = 0; dtype < KL_DTYPE_COUNT; dtype++) {
+        for (value_kind kind = 0; kind < VALUE_KIND_COUNT; kind++) {
+            const int32_t blocks =
+                test_random_between(&seed, 1, 2 * KL_MAX_BLOCK / kl_dtype_block(dtype));
+            const unsigned options = (unsigned)test_random_between(&seed, 0, ALL_OPTIONS);
+            const product shape = {
+                dtype, 2, kernels->panel_width + 3, blocks * kl_dtype_block(dtype), options, kind};
+            check_in_profile(kernels, &seed, shape, KL_HOPPER);
+        }
+    }
+}
+
+/* Products of every size from underflow to overflow, with the fullest mantissas and one sign. */
+static void steps_replay_at_every_exponent(void **state) {
+    const kl_cpu_kernels *kernels = isa_of(state)->kernels;
+    enum { COLUMNS = 48 };
+    uint64_t seed = 10;
+    for (int32_t exponent = -170; exponent <= 130; exponent++) {
+        float weights[COLUMNS], in[2 * COLUMNS], actual[2], expected[2];
+        for (int32_t i = 0; i < COLUMNS; i++) {
+            weights[i] = ldexpf(i < 16 ? 0x1.ep-5F : 0x1.fep0F, exponent / 2);
+            in[i] = ldexpf(0x1.fep0F, exponent - exponent / 2 - (i < 16));
+            in[COLUMNS + i] = in[i] * test_random_uniform(&seed);
+        }
+        const kl_tensor weight = {.dtype = KL_F32, .rows = 1, .columns = COLUMNS, .data = weights};
+        const kl_op op = {.kind = KL_OP_MATMUL, .weight = &weight};
+        multiply_tuned(kernels, actual, &op, in, 2, KL_HOPPER);
+        multiply_by_reference(expected, &op, in, 2, KL_HOPPER);
+        assert_same_or_both_nan(actual, expected, 2);
     }
 }
 
@@ -302,6 +345,8 @@ int main(void) {
         cmocka_unit_test(quantized_blocks_of_every_shape),
         cmocka_unit_test(quantized_types_on_unusual_values),
         cmocka_unit_test(the_largest_integer_sums_are_exact),
+        cmocka_unit_test(every_type_replays),
+        cmocka_unit_test(steps_replay_at_every_exponent),
         cmocka_unit_test(packed_rows_read_back),
     };
     return run_on_each_isa(tests, KL_COUNT(tests));

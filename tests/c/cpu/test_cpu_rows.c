@@ -75,7 +75,7 @@ static void caching_rounds_and_saturates(void **state) {
             uint16_t halves[COUNT];
             for (uint32_t i = 0; i < COUNT; i++)
                 values[i] = kl_from_bits((kept + i) << 13 | DROPPED[low]);
-            kernels->to_cache(halves, 1, values, COUNT);
+            kernels->profiles[KL_PORTABLE].to_cache(halves, 1, values, COUNT);
             for (size_t i = 0; i < COUNT; i++) {
                 actual[i] = kl_from_f16(halves[i]);
                 expected[i] = kl_from_f16(kl_reference_to_cache(values[i], KL_PORTABLE));
@@ -94,7 +94,7 @@ static void caching_writes_only_its_own_slots(void **state) {
             memset(actual, 0xff, sizeof actual);
             memset(expected, 0xff, sizeof expected);
             float *values = random_floats(&seed, count, ORDINARY);
-            kernels->to_cache(actual, stride, values, count);
+            kernels->profiles[KL_PORTABLE].to_cache(actual, stride, values, count);
             for (size_t i = 0; i < (size_t)count; i++) {
                 expected[i * stride] = kl_reference_to_cache(values[i], KL_PORTABLE);
             }

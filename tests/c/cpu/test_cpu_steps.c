@@ -5,7 +5,7 @@
 #include "backends/backend.h"
 #include "cpu/each_isa.h"
 #include "models/model.h"
-#include "support/tiny_model.h"
+#include "support/tiny_gguf.h"
 
 #if defined(__x86_64__)
 #include <pmmintrin.h>
@@ -17,6 +17,7 @@ enum { SEQUENCES = 3, MOST_TOKENS = 320 };
 typedef struct workload {
     kl_path folder;
     keel_model *model;
+    const char *numerics;
     int32_t vocabulary, lengths[SEQUENCES], tokens[SEQUENCES][MOST_TOKENS];
     float *expected;
 } workload;
@@ -40,6 +41,7 @@ static float *logits_at(const workload *work, float *all, int32_t sequence, int3
 static kl_backend *open_backend(const workload *work, const schedule *plan) {
     const keel_options options = {.size = sizeof options,
                                   .device = "cpu",
+                                  .numerics = work->numerics,
                                   .cpu_isa = plan->isa,
                                   .threads = plan->threads,
                                   .block_size = plan->block_size,
@@ -115,9 +117,10 @@ static void check_schedule(const workload *work, schedule plan) {
     free(actual);
 }
 
-static workload open_workload(tiny_model model, int32_t longest) {
+static workload open_in_profile(tiny_model model, int32_t longest, const char *numerics) {
     model.context = MOST_TOKENS;
     workload work = {.folder = tiny_model_write(&model),
+                     .numerics = numerics,
                      .vocabulary = model.vocabulary,
                      .lengths = {5, longest, 17}};
     keel_error error;
@@ -129,6 +132,10 @@ static workload open_workload(tiny_model model, int32_t longest) {
     }
     work.expected = run_schedule(&work, (schedule){"scalar", 1, 16, MOST_TOKENS, 1});
     return work;
+}
+
+static workload open_workload(tiny_model model, int32_t longest) {
+    return open_in_profile(model, longest, "portable");
 }
 
 static void close_workload(workload *work) {
@@ -200,6 +207,28 @@ static void hybrids_and_experts_of_every_form(void **state) {
     }
 }
 
+static void quantized_types_mixed_in_one_model(void **state) {
+    const char *isa = isa_of(state)->name;
+    tiny_model model = narrow_model();
+    model.dtype = TINY_EVERY_TYPE, model.tied = true;
+    model.hidden = model.feed_forward = KL_MAX_BLOCK, model.heads = 4, model.head_size = 8;
+    workload work = open_workload(model, 3);
+    check_schedule(&work, (schedule){isa, 1, 16, MOST_TOKENS, 1});
+    check_schedule(&work, (schedule){isa, 3, 4, 2, 2});
+    close_workload(&work);
+}
+
+static void hopper_replays_on_any_schedule(void **state) {
+    const char *isa = isa_of(state)->name;
+    const tiny_model models[] = {narrow_model(), narrow_hybrid("qwen3_5_moe")};
+    for (size_t i = 0; i < KL_COUNT(models); i++) {
+        workload work = open_in_profile(models[i], i ? 20 : KL_SPLIT_KEYS + 3, "hopper");
+        check_schedule(&work, (schedule){isa, 1, 16, MOST_TOKENS, 1});
+        check_schedule(&work, (schedule){isa, 3, 5, 7, 2});
+        close_workload(&work);
+    }
+}
+
 static void an_expert_with_more_rows_than_a_block(void **state) {
     const char *isa = isa_of(state)->name;
     tiny_model model = narrow_hybrid("qwen3_5_moe");
@@ -243,6 +272,8 @@ int main(void) {
         cmocka_unit_test(every_family_and_type),
         cmocka_unit_test(any_schedule),
         cmocka_unit_test(hybrids_and_experts_of_every_form),
+        cmocka_unit_test(quantized_types_mixed_in_one_model),
+        cmocka_unit_test(hopper_replays_on_any_schedule),
         cmocka_unit_test(an_expert_with_more_rows_than_a_block),
         cmocka_unit_test(more_readouts_than_the_head_takes_at_once),
         cmocka_unit_test(the_callers_floating_point_modes_change_nothing_and_survive),

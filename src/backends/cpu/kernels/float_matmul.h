@@ -180,10 +180,10 @@ static void stream_tile(const tile *work, int32_t panels, int32_t height, kl_dty
 static void multiply_few_rows(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
     const kl_tensor *weight = block->op->weight;
     const int32_t rows = block->row_count, panel_count = KL_CEIL_DIV(block->output_count, PANEL);
-    const size_t ahead = rows <= TILE_HEIGHT ? (size_t)(STREAM_AHEAD_BYTES / streams_for(rows))
-                                             : KL_MATMUL_RUN * column_bytes(weight->dtype);
     for (int32_t first = 0, panels; first < panel_count; first += panels) {
         panels = first + streams_for(rows) <= panel_count ? streams_for(rows) : 1;
+        const size_t ahead = rows <= TILE_HEIGHT ? (size_t)(STREAM_AHEAD_BYTES / panels)
+                                                 : KL_MATMUL_RUN * column_bytes(weight->dtype);
         for (int32_t column = 0; column < weight->columns; column += KL_MATMUL_RUN) {
             tile work = tile_at(block, scratch, first, column);
             fetch_meanwhile(&work, work.weights + ahead, rows, weight->dtype);

@@ -87,7 +87,7 @@ SPECIALIZED vec_bits add_products(vec_bits sum, vec_bits levels, vec_bits inputs
               ? sum + v_half_products(levels, inputs)
               : (vec_bits)((vec_halves)sum + (vec_halves)v_byte_products(levels, inputs));
     /* Or the compiler puts off the additions, and spills every product. */
-    __asm__("" : "+v"(sum));
+    __asm__("" : "+" VECTOR_REGISTER(sum));
     return sum;
 #endif
 }

@@ -3,6 +3,7 @@
  *
  *   LANES, REGISTERS            floats in a vector, and vector registers
  *   TILE_HEIGHT, EACH_HEIGHT    the rows of a tile two vectors wide, and a list from 1 to that
+ *   VECTOR_REGISTER             how an asm statement asks for one
  *   v_splat, v_load, v_store    pointers need no alignment
  *   v_load_some, v_store_some   touch only the first `count` floats; the other lanes load as zero
  *   v_load_f16, v_store_f16     IEEE conversions, to nearest

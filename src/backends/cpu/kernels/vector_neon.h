@@ -10,6 +10,7 @@ typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
 enum { LANES = 4, REGISTERS = 32, TILE_HEIGHT = 8, DOT_IS_SIGNED = true };
 #define EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8)
 #define HAS_DOT 1
+#define VECTOR_REGISTER "w"
 
 SPECIALIZED vec v_splat(float value) {
     return vdupq_n_f32(value);

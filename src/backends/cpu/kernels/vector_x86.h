@@ -4,6 +4,8 @@
 
 #include <immintrin.h>
 
+#define VECTOR_REGISTER "v"
+
 SPECIALIZED float sum_of_eight(__m256 lanes) {
     const __m128 four = _mm256_castps256_ps128(lanes) + _mm256_extractf128_ps(lanes, 1);
     const __m128 two = four + _mm_movehl_ps(four, four);
