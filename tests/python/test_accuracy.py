@@ -47,13 +47,18 @@ def keel_logprobs(build, folder, tokens, numerics="portable"):
 
 
 @torch.no_grad()
-def reference_logprobs(folder, tokens, dtype=torch.float32):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager"
-    )
+def logprobs_of(model, tokens):
     ids = torch.tensor(tokens)
     logits = model(ids[None], use_cache=False).logits[0, :-1].double()
     return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+def reference_logprobs(folder, tokens, dtype=torch.float32):
+    """PyTorch's grouped matmul for experts refuses odd sizes."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    )
+    return logprobs_of(model, tokens)
 
 
 def mean_error(actual, expected):
@@ -95,6 +100,16 @@ class Case:
     controls: dict = field(default_factory=dict)
 
 
+SIZES = {
+    "num_hidden_layers": 2,
+    "hidden_size": 78,
+    "intermediate_size": 139,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 22,
+    "vocab_size": 211,
+    "max_position_embeddings": 1024,
+}
 PLAIN = {"rope_type": "default"}
 LLAMA3 = {
     "rope_type": "llama3",
@@ -200,17 +215,7 @@ def to_old_layout(path):
 
 @torch.no_grad()
 def write_tiny_model(case, folder):
-    settings = {
-        "num_hidden_layers": 2,
-        "hidden_size": 78,
-        "intermediate_size": 139,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 22,
-        "vocab_size": 211,
-        "max_position_embeddings": 1024,
-        "rope_parameters": PLAIN | {"rope_theta": 10000.0} | case.rope,
-    }
+    settings = SIZES | {"rope_parameters": PLAIN | {"rope_theta": 10000.0} | case.rope}
     config = transformers.AutoConfig.for_model(case.family, **settings | case.config)
     model = transformers.AutoModelForCausalLM.from_config(config)
     randomize(model)
@@ -256,3 +261,25 @@ def test_portable_on_a_tiny_model(build, tmp_path, name):
     print(f"{name}: {error:.5f}", *(f"control {control:.3f}" for control in controls))
     assert error <= TOLERANCE
     assert all(control > 10 * TOLERANCE for control in controls)
+
+
+@torch.no_grad()
+def test_the_text_model_of_a_multimodal_checkpoint(build, tmp_path):
+    torch.manual_seed(0)
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    config = transformers.Qwen3_5MoeConfig(
+        text_config=SIZES | HYBRID_EXPERTS | {"rope_parameters": PLAIN | SECTIONS},
+        vision_config=vision | {"out_hidden_size": SIZES["hidden_size"], "patch_size": 2},
+        tie_word_embeddings=True,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, experts_implementation="eager"
+    )
+    randomize(model)
+    model.save_pretrained(tmp_path)
+    tokens = torch.randint(211, (TINY_LENGTH,)).tolist()
+    error = mean_error(keel_logprobs(build, tmp_path, tokens), logprobs_of(model.eval(), tokens))
+    print(f"multimodal: {error:.5f}")
+    assert error <= TOLERANCE
+    report = subprocess.run([build / "keel", "inspect", tmp_path], capture_output=True, text=True)
+    assert "model.visual." in report.stdout + report.stderr
