@@ -94,10 +94,11 @@ static const kl_backend_methods METHODS = {.submit = submit,
                                            .measure_limits = measure_limits};
 
 /* Running streams wait for a whole step, so it has about the fewest rows that keep the kernels at
- * full speed. More threads want more, to cut into blocks. */
-static kl_device_defaults defaults_for(int32_t threads) {
-    return (kl_device_defaults){.max_num_seqs = 32,
-                                .max_num_batched_tokens = threads < 4 ? 128 : 256};
+ * full speed. More threads want more, to cut into blocks, and so do experts, each of which sees
+ * only some of the rows. */
+static kl_device_defaults defaults_for(const kl_plan *plan, int32_t threads) {
+    const int32_t rows = plan->experts.count ? 512 : threads < 4 ? 128 : 256;
+    return (kl_device_defaults){.max_num_seqs = 32, .max_num_batched_tokens = rows};
 }
 
 static keel_status choose_runner(cpu_backend *self, const char *isa_name, keel_error *error) {
@@ -168,7 +169,7 @@ static keel_status start(cpu_backend *self, const kl_plan *plan,
     keel_runtime_info *info = &self->base.info;
     info->device = "cpu";
     info->threads = options->threads ? options->threads : kl_probe_cpus(KL_THIS_SYSTEM).physical;
-    kl_settle_limits(&self->base, settings, numerics, defaults_for(info->threads));
+    kl_settle_limits(&self->base, settings, numerics, defaults_for(plan, info->threads));
     const size_t page_size = (size_t)info->block_size;
     self->cpu = (kl_cpu){
         .plan = plan,
