@@ -13,12 +13,12 @@
 
 enum { SEQUENCES = 3, MOST_TOKENS = 320 };
 
-/* Sequences of given lengths, and the logits of each position. */
+/* Sequences of given lengths, and the logits of each position, followed by the head's input. */
 typedef struct workload {
     kl_path folder;
     keel_model *model;
     const char *numerics;
-    int32_t vocabulary, lengths[SEQUENCES], tokens[SEQUENCES][MOST_TOKENS];
+    int32_t vocabulary, readout_length, lengths[SEQUENCES], tokens[SEQUENCES][MOST_TOKENS];
     float *expected;
 } workload;
 
@@ -31,7 +31,7 @@ typedef struct schedule {
 
 static size_t logits_before(const workload *work, int32_t sequence, int32_t position) {
     for (int32_t i = 0; i < sequence; i++) position += work->lengths[i];
-    return (size_t)position * (size_t)work->vocabulary;
+    return (size_t)position * (size_t)work->readout_length;
 }
 
 static float *logits_at(const workload *work, float *all, int32_t sequence, int32_t position) {
@@ -86,8 +86,9 @@ static bool run_step(kl_backend *backend, const workload *work, const schedule *
             pages[sequence][index] = backend->info.num_blocks - 1 - index * SEQUENCES - sequence;
             tokens[step.row_count] = work->tokens[sequence][position];
             if (position % plan->read_every) continue;
+            float *out = logits_at(work, logits, sequence, position);
             readouts[step.readout_count++] = (kl_readout){
-                .row = step.row_count, .logits = logits_at(work, logits, sequence, position)};
+                .row = step.row_count, .logits = out, .hidden = out + work->vocabulary};
         }
     }
     if (!step.row_count) return false;
@@ -111,7 +112,7 @@ static void check_schedule(const workload *work, schedule plan) {
         for (int32_t i = 0; i < work->lengths[sequence]; i += plan.read_every) {
             assert_same_floats(logits_at(work, actual, sequence, i),
                                logits_at(work, work->expected, sequence, i),
-                               (size_t)work->vocabulary);
+                               (size_t)work->readout_length);
         }
     }
     free(actual);
@@ -122,6 +123,7 @@ static workload open_in_profile(tiny_model model, int32_t longest, const char *n
     workload work = {.folder = tiny_model_write(&model),
                      .numerics = numerics,
                      .vocabulary = model.vocabulary,
+                     .readout_length = model.vocabulary + model.hidden,
                      .lengths = {5, longest, 17}};
     keel_error error;
     assert_ok(keel_model_open(work.folder.text, &work.model, &error));
@@ -218,6 +220,20 @@ static void quantized_types_mixed_in_one_model(void **state) {
     close_workload(&work);
 }
 
+/* With every type in turn, a layer's gates and ups cannot share their staged inputs. */
+static void quantized_experts(void **state) {
+    const char *isa = isa_of(state)->name;
+    static const kl_dtype TYPES[] = {KL_Q4_1, TINY_EVERY_TYPE};
+    for (size_t i = 0; i < KL_COUNT(TYPES); i++) {
+        tiny_model model = narrow_hybrid("qwen3_5_moe");
+        model.dtype = TYPES[i], model.layers = 2, model.hidden = 160, model.expert_size = 32;
+        workload work = open_workload(model, 3);
+        check_schedule(&work, (schedule){isa, 1, 16, MOST_TOKENS, 1});
+        check_schedule(&work, (schedule){isa, 3, 4, 2, 2});
+        close_workload(&work);
+    }
+}
+
 static void hopper_replays_on_any_schedule(void **state) {
     const char *isa = isa_of(state)->name;
     const tiny_model models[] = {narrow_model(), narrow_hybrid("qwen3_5_moe")};
@@ -273,6 +289,7 @@ int main(void) {
         cmocka_unit_test(any_schedule),
         cmocka_unit_test(hybrids_and_experts_of_every_form),
         cmocka_unit_test(quantized_types_mixed_in_one_model),
+        cmocka_unit_test(quantized_experts),
         cmocka_unit_test(hopper_replays_on_any_schedule),
         cmocka_unit_test(an_expert_with_more_rows_than_a_block),
         cmocka_unit_test(more_readouts_than_the_head_takes_at_once),
