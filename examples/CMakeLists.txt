@@ -1,2 +1,4 @@
-add_executable(generate generate.c)
-target_link_libraries(generate PRIVATE keel_shared)
+foreach(name generate embed)
+  add_executable(${name} ${name}.c)
+  target_link_libraries(${name} PRIVATE keel_shared)
+endforeach()

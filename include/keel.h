@@ -220,6 +220,7 @@ typedef struct keel_model_info {
     /* Layers with experts, likewise. If all have them, feed_forward_size is 0. */
     int32_t expert_layers, experts, experts_per_token, expert_size, shared_expert_size;
     uint64_t active_parameters; /* `parameters`, less the experts that a token leaves out */
+    bool lacks_head;            /* it gives embeddings, but no logits */
 } keel_model_info;
 
 KEEL_API const keel_model_info *keel_model_get_info(const keel_model *model);
@@ -392,6 +393,16 @@ typedef struct keel_request_options {
      * state for each, at the cost of a step. They change no result. */
     const int32_t *marks;
     size_t mark_count;
+
+    /* Constrains every choice's tokens; may be NULL. It must be compiled for the model's own
+     * tokenizer, and may be released once the request is submitted. */
+    const keel_grammar *grammar;
+
+    /* Generate nothing, and give the finish event the prompt's embedding: its last token's hidden
+     * state after the final norm, scaled to a length of 1. */
+    bool embedding;
+    uint8_t reserved[3];
+    int32_t embedding_size; /* keep only so many leading values, before scaling; 0 for all */
 } keel_request_options;
 
 /* Fills the first `size` bytes of `options`, which is `sizeof *options`, with one choice that runs
@@ -443,6 +454,8 @@ typedef struct keel_event {
     int32_t stop_token;      /* the entry of stop_token_ids that matched, or -1 */
     int32_t cached_tokens;   /* prompt tokens that this request took from the prefix cache */
     const keel_error *error; /* with KEEL_FINISH_ERROR */
+    const float *embedding;  /* with the KEEL_FINISH_LENGTH of a request that asked for it */
+    int32_t embedding_size;
 } keel_event;
 
 /* The next event, valid until the next call on this request. keel_request_wait blocks, and gives

@@ -25,6 +25,7 @@ struct keel_context {
     const kl_plan *plan;
     kl_observer *observer; /* or NULL */
     int32_t vocabulary;
+    bool lacks_head;
     kl_page_pool pool;
     sequence_state *sequences; /* [max_num_seqs] */
     int32_t *page_tables;      /* what their `pages` point into */
@@ -58,6 +59,7 @@ static keel_status load(keel_context *context, keel_model *model, const keel_opt
     options.disable_prefix_caching = true; /* so no state slot is set aside for snapshots */
     const keel_model_info *model_info = keel_model_get_info(model);
     context->vocabulary = model_info->vocabulary_size;
+    context->lacks_head = model_info->lacks_head;
     context->plan = kl_model_plan(model);
     KL_TRY(kl_start_backend(model, &options, &context->backend, error));
     const keel_runtime_info *info = &context->backend->info;
@@ -154,6 +156,10 @@ static keel_status check_row(const keel_context *context, const keel_row *row, k
     }
     if (row->wants_logits != 0 && row->wants_logits != 1) {
         return REFUSE("wants_logits", "wants_logits must be 0 or 1, not %d", row->wants_logits);
+    }
+    if (row->wants_logits && context->lacks_head) {
+        return KL_FAIL_FIELD(error, KEEL_UNSUPPORTED, "wants_logits",
+                             "this model has no head, so it gives no logits");
     }
     if (row->position != next) {
         return REFUSE("position", "the next position of sequence %d is %d, not %d", row->sequence,

@@ -73,7 +73,7 @@ static keel_status load(keel_engine *engine, keel_model *model, const keel_optio
     const keel_model_info *info = keel_model_get_info(model);
     KL_TRY(kl_start_backend(model, given, &engine->backend, error));
     KL_TRY(kl_step_loop_init(&engine->loop, engine->backend, kl_model_plan(model),
-                             !options.disable_prefix_caching, error));
+                             &engine->mask_workers, !options.disable_prefix_caching, error));
     /* Last, since it has been parsing in the background all the while. */
     const keel_tokenizer *tokenizer;
     KL_TRY(keel_model_get_tokenizer(model, &tokenizer, error));
@@ -89,6 +89,7 @@ static keel_status load(keel_engine *engine, keel_model *model, const keel_optio
 }
 
 static void free_engine(keel_engine *engine) {
+    kl_mask_workers_free(&engine->mask_workers);
     kl_step_loop_free(&engine->loop);
     if (engine->backend) kl_backend_destroy(engine->backend);
     pthread_cond_destroy(&engine->has_mail);
@@ -107,6 +108,7 @@ keel_status kl_engine_open(keel_model *model, const keel_options *options, keel_
         .submitted = STAILQ_HEAD_INITIALIZER(opened->submitted),
         .cancelled = STAILQ_HEAD_INITIALIZER(opened->cancelled),
     };
+    kl_mask_workers_init(&opened->mask_workers);
     const keel_status status = load(opened, model, options, error);
     if (status == KEEL_OK) {
         *engine = opened;
@@ -175,11 +177,23 @@ keel_status keel_engine_measure_limits(keel_engine *engine, keel_limits *limits,
 
 /* ---- Requests ---- */
 
+static keel_status create_request(keel_engine *engine, const keel_request_options *options,
+                                  keel_request **request, keel_error *error) {
+    KL_TRY(kl_request_create(&engine->setting, options, request, error));
+    if (!(*request)->options.grammar) return KEEL_OK;
+    const keel_status status = kl_mask_workers_start(&engine->mask_workers, error);
+    if (status != KEEL_OK) {
+        kl_request_drop(*request);
+        *request = NULL;
+    }
+    return status;
+}
+
 keel_status keel_engine_submit(keel_engine *engine, const keel_request_options *options,
                                keel_request **request, keel_error *error) {
     *request = NULL;
     const fenv_t host_mode = kl_enter_default_float_mode();
-    const keel_status status = kl_request_create(&engine->setting, options, request, error);
+    const keel_status status = create_request(engine, options, request, error);
     kl_restore_float_mode(&host_mode);
     if (status != KEEL_OK) return status;
     keel_request *created = *request;

@@ -8,6 +8,7 @@ struct keel_engine {
     kl_request_setting setting;
     kl_backend *backend;
     kl_step_loop loop;
+    kl_mask_workers mask_workers;
     pthread_t thread;
     bool has_thread;
 

@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "engine/embedding.h"
+#include "models/model.h"
 #include "ops/reference.h"
 
 _Static_assert((int)KEEL_MAX_TOP_LOGPROBS == (int)KL_MAX_TOP_TOKENS, "a sample holds the top list");
@@ -17,10 +19,12 @@ static void free_request(keel_request *request) {
         free(choice->sequence.tokens);
         free(choice->sequence.pages);
         kl_edit_list_free(&choice->edits);
+        kl_constraint_free(&choice->constraint);
         kl_text_stream_destroy(choice->text);
     }
     for (size_t i = 0; i < request->options.stop_count; i++) free(request->stops[i]);
     free(request->stop_tokens);
+    free(request->embedding);
     kl_salt_release(request->salt);
     kl_event_queue_free(&request->events);
     free(request);
@@ -68,7 +72,8 @@ static keel_status copy_stops_and_salt(keel_request *request, keel_error *error)
     return KEEL_OK;
 }
 
-/* The last token is always computed, so a snapshot after it would serve no equal prompt. */
+/* The last token is always computed, so a snapshot after it would serve no equal prompt. Texts
+ * to embed seldom repeat, and are spared the step. */
 static void copy_marks(keel_request *request) {
     const keel_request_options *options = &request->options;
     const int32_t last = (int32_t)options->prompt_count - 1;
@@ -82,7 +87,8 @@ static keel_status init_sequence(kl_choice *choice, keel_error *error) {
     const keel_request *request = choice->request;
     const keel_request_options *options = &request->options;
     const int32_t length = (int32_t)options->prompt_count;
-    const int32_t max_length = length + options->max_tokens;
+    const int32_t max_length =
+        length + (kl_constraint_is_exhausted(&choice->constraint) ? 0 : options->max_tokens);
     const int32_t max_pages = KL_CEIL_DIV(max_length, request->setting->page_size);
     kl_sequence *sequence = &choice->sequence;
     *sequence = (kl_sequence){
@@ -94,7 +100,7 @@ static keel_status init_sequence(kl_choice *choice, keel_error *error) {
         .rationed = kl_request_copies_logits(request),
         .salt = request->salt,
         .marks = request->marks,
-        .mark_count = (int32_t)options->mark_count + 1,
+        .mark_count = (int32_t)options->mark_count + !options->embedding,
     };
     if (!sequence->tokens || !sequence->pages) return KL_FAIL_MEMORY(error);
     memcpy(sequence->tokens, options->prompt, options->prompt_count * sizeof *options->prompt);
@@ -106,6 +112,8 @@ static keel_status init_choice(keel_request *request, int32_t index, keel_error 
     kl_choice *choice = &request->choices[index];
     choice->request = request;
     choice->index = index;
+    choice->mask_job = (kl_mask_job){.constraint = &choice->constraint, .owner = choice};
+    KL_TRY(kl_constraint_init(&choice->constraint, request->setting, options, error));
     KL_TRY(init_sequence(choice, error));
     KL_TRY(kl_edit_list_init(&choice->edits, options, request->setting->vocabulary, error));
     const kl_text_stream_options text = {
@@ -127,6 +135,10 @@ static keel_status init_request(keel_request *request, keel_error *error) {
     KL_TRY(kl_event_queue_init(&request->events, options, vocabulary, error));
     KL_TRY(copy_stops_and_salt(request, error));
     copy_marks(request);
+    if (options->embedding) {
+        request->embedding = calloc((size_t)options->embedding_size, sizeof *request->embedding);
+        if (!request->embedding) return KL_FAIL_MEMORY(error);
+    }
     for (int32_t i = 0; i < options->n; i++) KL_TRY(init_choice(request, i, error));
     return KEEL_OK;
 }
@@ -154,7 +166,8 @@ keel_status kl_request_create(const kl_request_setting *setting, const keel_requ
 bool kl_choice_wants_row(const kl_choice *choice, int32_t position, kl_readout *readout) {
     const kl_sequence *sequence = &choice->sequence;
     const keel_request *request = choice->request;
-    if (position < sequence->next_wanted || position + 1 == sequence->max_length) return false;
+    if (position < sequence->next_wanted) return false;
+    if (position + 1 == sequence->max_length) return request->options.embedding;
     if (position + 1 < sequence->length) {
         readout->sampling = (kl_sampling){.token = sequence->tokens[position + 1],
                                           .wants_logprobs = 1,
@@ -165,6 +178,7 @@ bool kl_choice_wants_row(const kl_choice *choice, int32_t position, kl_readout *
             kl_random_draw(request->options.seed, choice->index, position + 1);
         readout->sampling.edit_count = choice->edits.count;
         readout->edits = choice->edits.edits;
+        readout->mask = choice->constraint.mask;
     }
     return true;
 }
@@ -184,7 +198,7 @@ static bool is_eos(const kl_request_setting *setting, int32_t token) {
 
 /* Gives the event its text, of which a token that stops the choice has none. */
 static kl_ending append_token(kl_choice *choice, keel_event *event) {
-    const keel_request *request = choice->request;
+    keel_request *request = choice->request;
     kl_sequence *sequence = &choice->sequence;
     const int32_t token = event->token;
     sequence->tokens[sequence->length++] = token;
@@ -198,6 +212,12 @@ static kl_ending append_token(kl_choice *choice, keel_event *event) {
     event->text = piece.text;
     event->text_length = piece.length;
     if (piece.stop) return (kl_ending){.reason = KEEL_FINISH_STOP, .stop_string = piece.stop};
+    keel_matcher *matcher = choice->constraint.matcher;
+    if (matcher && keel_matcher_accept(matcher, token, &request->error) != KEEL_OK) {
+        return (kl_ending){.reason = KEEL_FINISH_ERROR};
+    }
+    if (kl_constraint_is_exhausted(&choice->constraint))
+        return (kl_ending){.reason = KEEL_FINISH_STOP};
     const bool is_full = sequence->length == sequence->max_length;
     return (kl_ending){.reason = is_full ? KEEL_FINISH_LENGTH : KEEL_FINISH_NONE};
 }
@@ -220,8 +240,18 @@ static void describe_row(keel_event *event, keel_token_logprob *top, const keel_
     }
 }
 
+static kl_ending take_embedding(keel_request *request, const float *hidden) {
+    const kl_op *head = kl_plan_head(kl_model_plan(request->setting->model));
+    if (kl_embed(request->embedding, request->options.embedding_size, hidden, head))
+        return (kl_ending){0};
+    kl_set_error(&request->error, KEEL_NOT_FINITE, "",
+                 "the model gave a NaN or infinite embedding");
+    return (kl_ending){.reason = KEEL_FINISH_ERROR};
+}
+
 kl_ending kl_choice_take_readout(kl_choice *choice, const kl_readout *readout) {
     keel_request *request = choice->request;
+    if (readout->hidden) return take_embedding(request, readout->hidden);
     const int32_t position = ++choice->sequence.next_wanted;
     if (!readout->sample->finite) {
         kl_set_error(&request->error, KEEL_NOT_FINITE, "",
@@ -256,6 +286,10 @@ void kl_choice_finish(kl_choice *choice, kl_ending ending) {
     if (rest.stop && ending.reason == KEEL_FINISH_LENGTH) {
         ending = (kl_ending){.reason = KEEL_FINISH_STOP, .stop_string = rest.stop};
     }
+    if (ending.reason == KEEL_FINISH_LENGTH && kl_constraint_is_finished(&choice->constraint)) {
+        ending.reason = KEEL_FINISH_STOP; /* nothing was cut off */
+    }
+    const bool embeds = request->embedding && ending.reason == KEEL_FINISH_LENGTH;
     const keel_event event = {
         .kind = KEEL_EVENT_FINISH,
         .choice = choice->index,
@@ -268,6 +302,8 @@ void kl_choice_finish(kl_choice *choice, kl_ending ending) {
         .stop_token = ending.stop_token ? *ending.stop_token : -1,
         .cached_tokens = request->cached_tokens,
         .error = ending.reason == KEEL_FINISH_ERROR ? &request->error : NULL,
+        .embedding = embeds ? request->embedding : NULL,
+        .embedding_size = embeds ? request->options.embedding_size : 0,
     };
     kl_event_queue_push_finish(&request->events, &event);
     choice->finished = true;

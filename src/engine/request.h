@@ -4,6 +4,7 @@
 
 #include "engine/edit_list.h"
 #include "engine/event_queue.h"
+#include "engine/mask_workers.h"
 #include "engine/request_options.h"
 #include "engine/scheduler.h"
 #include "ops/step.h"
@@ -14,6 +15,8 @@ typedef struct kl_choice {
     keel_request *request;
     int32_t index;
     kl_edit_list edits;
+    kl_constraint constraint;
+    kl_mask_job mask_job;
     kl_text_stream *text;
     int32_t last_readout; /* its place among those of the step that was prepared last */
     bool finished;
@@ -44,6 +47,7 @@ struct keel_request {
     int32_t cached_tokens, unfinished_count;
     STAILQ_ENTRY(keel_request) news_link;
     keel_error error;
+    float *embedding;    /* [options.embedding_size], or NULL */
     kl_choice choices[]; /* [options.n] */
 };
 
@@ -66,10 +70,10 @@ static inline bool kl_request_copies_logits(const keel_request *request) {
 
 /* Whether the host must see a drawn token before it can say how to draw the next. */
 static inline bool kl_choice_needs_host(const kl_choice *choice) {
-    return choice->edits.counts_output;
+    return choice->edits.counts_output || choice->constraint.matcher;
 }
 
-/* Fills in the sampling and edits for the row at `position`. False if its logits are not wanted. */
+/* Fills in the sampling, edits and mask for the row at `position`. False if it needs no readout. */
 bool kl_choice_wants_row(const kl_choice *choice, int32_t position, kl_readout *readout);
 
 /* Why a choice ends. */
@@ -80,7 +84,8 @@ typedef struct kl_ending {
 } kl_ending;
 
 /* Turns the choice's next readout into an event, and appends the token if it was drawn. If this
- * gives KEEL_FINISH_ERROR, the request's `error` says why. */
+ * gives KEEL_FINISH_ERROR, the request's `error` says why. After a token that is not the last, a
+ * constrained choice needs a new mask. */
 kl_ending kl_choice_take_readout(kl_choice *choice, const kl_readout *readout);
 
 /* Sends the choice's last event. */

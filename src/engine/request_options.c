@@ -179,6 +179,27 @@ static keel_status check_stops(const kl_request_setting *setting,
                         options->stop_token_count, KEEL_MAX_STOP_TOKENS, error);
 }
 
+static keel_status check_embedding(const keel_model_info *model,
+                                   const keel_request_options *options, keel_error *error) {
+    if (!options->embedding) {
+        if (options->embedding_size)
+            return REFUSE("embedding_size", "embedding_size needs embedding");
+        if (!model->lacks_head) return KEEL_OK;
+        return KL_FAIL(error, KEEL_UNSUPPORTED,
+                       "this model has no head, so it only gives embeddings");
+    }
+    if (options->embedding_size < 0 || options->embedding_size > model->hidden_size) {
+        return REFUSE("embedding_size",
+                      "an embedding of this model has from 1 to %d values, not %d",
+                      model->hidden_size, options->embedding_size);
+    }
+    if (options->n != 1 || options->prompt_logprobs || options->grammar) {
+        return REFUSE("embedding",
+                      "embedding does not go with n above 1, prompt_logprobs or a grammar");
+    }
+    return KEEL_OK;
+}
+
 keel_status kl_read_request_options(const kl_request_setting *setting,
                                     const keel_request_options *given,
                                     keel_request_options *options, keel_error *error) {
@@ -191,7 +212,12 @@ keel_status kl_read_request_options(const kl_request_setting *setting,
     KL_TRY(check_bias(setting, options, error));
     KL_TRY(check_stops(setting, options, error));
     if (options->cache_salt) KL_TRY(check_length("cache_salt", options->cache_salt, error));
-    const int32_t room = setting->max_model_len - (int32_t)options->prompt_count;
+    const keel_model_info *model = keel_model_get_info(setting->model);
+    KL_TRY(check_embedding(model, options, error));
+    if (options->embedding && !options->embedding_size)
+        options->embedding_size = model->hidden_size;
+    const int32_t room =
+        options->embedding ? 0 : setting->max_model_len - (int32_t)options->prompt_count;
     options->max_tokens = KL_MIN(options->max_tokens, room);
     options->top_logprobs = KL_MIN(options->top_logprobs, setting->vocabulary);
     return KEEL_OK;

@@ -12,8 +12,9 @@ typedef struct kl_request_setting {
     int32_t vocabulary, max_model_len, page_size;
 } kl_request_setting;
 
-/* Fills `options` from a caller's struct of any release, with max_tokens cut to the context and
- * top_logprobs to the vocabulary. Its pointers are still the caller's. */
+/* Fills `options` from a caller's struct of any release, with max_tokens cut to the context,
+ * top_logprobs to the vocabulary and embedding_size settled. Its pointers are still the caller's.
+ */
 keel_status kl_read_request_options(const kl_request_setting *setting,
                                     const keel_request_options *given,
                                     keel_request_options *options, keel_error *error);

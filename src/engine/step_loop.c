@@ -2,12 +2,17 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/sizes.h"
 
 /* The prompt rows in a step whose whole logits may come to the host. A row is 600 kB at Qwen's
  * vocabulary, so a full step of them would take gigabytes. */
 enum { RATIONED_ROWS = 32 };
+
+/* A step waits for masks for a part of the time that the last one took, and then goes without the
+ * choices that lack theirs. With no step to run, the loop looks at its mail at this interval. */
+enum { STEP_PARTS_PER_MASK_WAIT = 4, IDLE_MASK_WAIT_NANOSECONDS = KL_SECOND / 1000 };
 
 /* Where a row's attention takes as long as its matmuls. A product of attention is counted as four,
  * since those kernels run that much further from the peak. */
@@ -31,9 +36,12 @@ static keel_status init_flight(kl_flight *flight, const kl_step_loop *loop, keel
         .readouts = calloc(rows, sizeof *flight->readouts),
         .samples = calloc(rows, sizeof *flight->samples),
         .logits = malloc((seats + RATIONED_ROWS) * (size_t)loop->vocabulary * sizeof(float)),
+        .hidden = malloc(seats * (size_t)loop->hidden_size * sizeof(float)),
     };
-    if (flight->tokens && flight->segments && flight->readouts && flight->samples && flight->logits)
+    if (flight->tokens && flight->segments && flight->readouts && flight->samples &&
+        flight->logits && flight->hidden) {
         return KEEL_OK;
+    }
     return KL_FAIL(error, KEEL_OUT_OF_MEMORY,
                    "out of memory for a step's results; lower --max-num-seqs");
 }
@@ -44,12 +52,17 @@ static void free_flight(kl_flight *flight) {
     free(flight->readouts);
     free(flight->samples);
     free(flight->logits);
+    free(flight->hidden);
 }
 
 keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, const kl_plan *plan,
-                              bool caches_prefixes, keel_error *error) {
+                              kl_mask_workers *mask_workers, bool caches_prefixes,
+                              keel_error *error) {
     const keel_runtime_info *info = &backend->info;
-    *loop = (kl_step_loop){.backend = backend, .vocabulary = kl_plan_vocabulary(plan)};
+    *loop = (kl_step_loop){.backend = backend,
+                           .vocabulary = kl_plan_vocabulary(plan),
+                           .hidden_size = kl_plan_head(plan)->weight->columns,
+                           .mask_workers = mask_workers};
     STAILQ_INIT(&loop->news);
     for (size_t i = 0; i < KL_COUNT(loop->flights); i++)
         KL_TRY(init_flight(&loop->flights[i], loop, error));
@@ -125,6 +138,30 @@ void kl_step_loop_cancel(kl_step_loop *loop, keel_request *request) {
     end_request(loop, request, KEEL_FINISH_CANCELLED);
 }
 
+/* ---- Masks ---- */
+
+static void ask_for_mask(kl_step_loop *loop, kl_choice *choice) {
+    choice->sequence.paused = true;
+    kl_request_retain(choice->request);
+    loop->masks_awaited++;
+    kl_mask_workers_post(loop->mask_workers, &choice->mask_job);
+}
+
+static void take_masks(kl_step_loop *loop) {
+    kl_mask_workers_wait(loop->mask_workers, loop->masks_due);
+    for (const kl_mask_job *job; (job = kl_mask_workers_take(loop->mask_workers));) {
+        kl_choice *choice = job->owner;
+        keel_request *request = choice->request;
+        choice->sequence.paused = false;
+        if (job->error.status != KEEL_OK && !choice->finished) {
+            request->error = job->error;
+            end_request(loop, request, KEEL_FINISH_ERROR);
+        }
+        loop->masks_awaited--;
+        kl_request_drop(request);
+    }
+}
+
 /* ---- Preparing a step ---- */
 
 /* A request's cache hit is that of its first chunk. What its choices take from each other, or get
@@ -145,7 +182,11 @@ static void add_row(kl_step_loop *loop, kl_choice *choice, int32_t position) {
                                             ? sequence->tokens[position]
                                             : kl_carried_token(choice->last_readout);
     if (!kl_choice_wants_row(choice, position, &readout)) return;
-    if (kl_request_copies_logits(choice->request)) {
+    if (choice->request->options.embedding) {
+        readout.sample = NULL;
+        readout.hidden =
+            flight->hidden + (size_t)(step->segment_count - 1) * (size_t)loop->hidden_size;
+    } else if (kl_request_copies_logits(choice->request)) {
         readout.logits =
             flight->logits + (size_t)flight->logits_rows_used++ * (size_t)loop->vocabulary;
     }
@@ -185,6 +226,7 @@ void kl_step_loop_prepare(kl_step_loop *loop) {
         .tokens = flight->tokens, .segments = flight->segments, .readouts = flight->readouts};
     flight->needs_host = false;
     flight->logits_rows_used = 0;
+    if (loop->masks_awaited) take_masks(loop);
     if (loop->in_flight && !can_plan_ahead_of(loop, loop->in_flight)) return;
     kl_scheduler_plan(scheduler);
     flight->chunks = scheduler->chunks;
@@ -212,7 +254,11 @@ static void deliver_chunk(kl_step_loop *loop, kl_chunk *chunk, const kl_readout 
     kl_scheduler_commit(&loop->scheduler, chunk);
     /* Only a request that generates nothing is computed to its very end. */
     if (sequence->computed == sequence->max_length) ending.reason = KEEL_FINISH_LENGTH;
-    if (ending.reason != KEEL_FINISH_NONE) end_choice(loop, choice, ending);
+    if (ending.reason != KEEL_FINISH_NONE) {
+        end_choice(loop, choice, ending);
+    } else if (choice->constraint.matcher && sequence->length > length_before) {
+        ask_for_mask(loop, choice);
+    }
 }
 
 static void deliver_step(kl_step_loop *loop, const kl_flight *flight) {
@@ -264,16 +310,25 @@ bool kl_step_loop_run(kl_step_loop *loop) {
     kl_flight *later = loop->prepared->step.row_count ? loop->prepared : NULL;
     /* A CPU does the whole step inside `submit`, which the readers should not have to wait for. */
     if (strcmp(backend->info.device, "cpu") == 0) announce_news(loop);
+    const int64_t start = kl_nanoseconds();
     keel_error error;
     keel_status status = later ? backend->methods->submit(backend, &later->step, &error) : KEEL_OK;
     announce_news(loop);
-    if (!earlier && !later) return false;
+    if (!earlier && !later) {
+        loop->masks_due = start + IDLE_MASK_WAIT_NANOSECONDS;
+        return loop->masks_awaited > 0;
+    }
+    const int32_t old_masks = loop->masks_awaited;
     loop->in_flight = NULL;
     if (status == KEEL_OK) status = end_oldest_step(loop, earlier, later, &error);
     if (status != KEEL_OK) {
         if (earlier) backend->methods->wait(backend, NULL); /* so that no result comes late */
         fail_step(loop, earlier, &error);
         fail_step(loop, later, &error);
+    }
+    if (loop->masks_awaited > old_masks) {
+        const int64_t end = kl_nanoseconds();
+        loop->masks_due = end + (end - start) / STEP_PARTS_PER_MASK_WAIT;
     }
     return true;
 }

@@ -16,11 +16,12 @@ typedef struct kl_flight {
     kl_sample *samples;   /* [max_num_batched_tokens] */
     float *logits;        /* [max_num_seqs + rationed rows][vocabulary], touched only on use */
     int32_t logits_rows_used;
+    float *hidden; /* [max_num_seqs][hidden_size], likewise */
 } kl_flight;
 
 typedef struct kl_step_loop {
     kl_backend *backend; /* borrowed */
-    int32_t vocabulary;
+    int32_t vocabulary, hidden_size;
     kl_scheduler scheduler;
     struct kl_request_list news; /* requests with events that have not been announced */
     keel_engine_stats counts;    /* those that the scheduler does not keep */
@@ -28,11 +29,16 @@ typedef struct kl_step_loop {
     kl_flight flights[2];
     kl_flight *prepared;  /* in this turn; it may have no rows */
     kl_flight *in_flight; /* submitted in an earlier turn, or NULL */
+
+    kl_mask_workers *mask_workers; /* borrowed */
+    int32_t masks_awaited;         /* each owns its request */
+    int64_t masks_due;             /* until when the next step waits for them */
 } kl_step_loop;
 
 /* Call kl_step_loop_free even if this fails. */
 keel_status kl_step_loop_init(kl_step_loop *loop, kl_backend *backend, const kl_plan *plan,
-                              bool caches_prefixes, keel_error *error);
+                              kl_mask_workers *mask_workers, bool caches_prefixes,
+                              keel_error *error);
 void kl_step_loop_free(kl_step_loop *loop);
 
 /* Takes over one ownership of the request, until its end has been announced. */

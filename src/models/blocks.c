@@ -164,6 +164,11 @@ static const kl_tensor *bind_head(kl_builder *builder, const kl_tensor *embeddin
                 "%s: %s differs from the embedding although tie_word_embeddings is true; it is "
                 "used as the head, as in transformers",
                 head->file->path.text, head->tensor.name);
+    } else if (kl_builder_is_headless(builder)) {
+        kl_warn(builder->warnings,
+                "%s: the model was saved without a head, so it only gives embeddings",
+                builder->weights->listing.text);
+        return embedding; /* a plan ends with a head, but this one's logits are never given out */
     }
     return bind_token_matrix(builder, "lm_head");
 }

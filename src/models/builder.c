@@ -50,6 +50,11 @@ kl_stored_tensor *kl_builder_find(const kl_builder *builder, const char *module,
     return stored;
 }
 
+bool kl_builder_is_headless(const kl_builder *builder) {
+    return kl_weights_find(builder->weights, "embed_tokens.weight") &&
+           !kl_builder_find(builder, "lm_head", "weight");
+}
+
 static const char *settings_name(const kl_builder *builder) {
     return builder->config->from_gguf ? "the metadata" : "config.json";
 }

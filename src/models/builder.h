@@ -38,6 +38,9 @@ typedef struct kl_builder {
 /* The stored "<module>.<part>", or NULL. This neither checks it nor counts it as used. */
 kl_stored_tensor *kl_builder_find(const kl_builder *builder, const char *module, const char *part);
 
+/* Whether transformers saved only the body of a model, as it does for an embedding model. */
+bool kl_builder_is_headless(const kl_builder *builder);
+
 /* "<module>.weight", which must have this shape. */
 const kl_tensor *kl_bind_matrix(kl_builder *builder, const char *module, int32_t rows,
                                 int32_t columns);

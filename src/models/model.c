@@ -80,6 +80,8 @@ static keel_status describe(keel_model *model, keel_error *error) {
         .vocabulary_size = config->vocabulary_size,
         .context_length = config->context_length,
         .tied_head = kl_plan_head(&model->plan)->weight == model->plan.ops[0].weight,
+        .lacks_head = kl_plan_head(&model->plan)->weight == model->plan.ops[0].weight &&
+                      !model->config.tied_head,
         .rotary = model->rotary,
         .kv_bytes_per_token = kl_plan_kv_bytes_per_token(&model->plan),
         .eos_tokens = config->eos_tokens,

@@ -99,6 +99,28 @@ static void a_users_control_token_is_spelled_out(void **state) {
     keel_chat_template_close(chat_template);
 }
 
+static void marks_follow_the_first_message_and_the_last_two(void **state) {
+    static const char source[] = "{% for m in messages %}{{ m.content }}<s>{% endfor %}s";
+    keel_chat_template *chat_template = compile(state, source, strlen(source));
+    const keel_chat chat = {.size = sizeof chat,
+                            .messages = "[{\"role\": \"system\", \"content\": \"ss\"}, {\"role\": "
+                                        "\"user\", \"content\": \"s\"},"
+                                        " {\"role\": \"assistant\", \"content\": \"s\"}, "
+                                        "{\"role\": \"user\", \"content\": \"<s>\"}]"};
+    int32_t *tokens, *marks;
+    size_t count, mark_count;
+    keel_error error;
+    assert_ok(keel_chat_encode_with_marks(chat_template, &chat, &tokens, &count, &marks,
+                                          &mark_count, &error));
+    const int32_t expected[] = {3, 7, 11};
+    assert_int_equal(count, 12);
+    assert_int_equal(mark_count, KL_COUNT(expected));
+    assert_memory_equal(marks, expected, sizeof expected);
+    keel_free(tokens);
+    keel_free(marks);
+    keel_chat_template_close(chat_template);
+}
+
 static void a_failure_leaves_nothing_to_free(void **state) {
     keel_chat_template *chat_template = NULL;
     assert_int_equal(kl_chat_template_compile("{{", 2, *state, &chat_template, NULL),
@@ -179,6 +201,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_agents_chat_renders),
         cmocka_unit_test(a_users_control_token_is_spelled_out),
+        cmocka_unit_test(marks_follow_the_first_message_and_the_last_two),
         cmocka_unit_test(a_failure_leaves_nothing_to_free),
         cmocka_unit_test(damaged_messages_render_or_are_refused),
         cmocka_unit_test(threads_share_a_template),

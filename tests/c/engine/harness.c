@@ -25,6 +25,14 @@ tiny_model cheap_hybrid_shape(void) {
     return shape;
 }
 
+void amend_json(const kl_path *folder, const char *name, const char *text) {
+    const kl_path path = kl_path_join(folder->text, name);
+    json_t *object = kl_path_exists(path.text) ? json_load_file(path.text, 0, NULL) : json_object();
+    assert_int_equal(json_object_update_new(object, json_loads(text, 0, NULL)), 0);
+    assert_int_equal(json_dump_file(object, path.text, 0), 0);
+    json_decref(object);
+}
+
 test_model open_model(kl_path folder) {
     test_model opened = {.folder = folder};
     keel_error error;

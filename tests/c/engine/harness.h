@@ -18,6 +18,9 @@ tiny_model cheap_shape(void);
 /* Likewise, with a recurrent layer before the one that attends, and a context of 2,048. */
 tiny_model cheap_hybrid_shape(void);
 
+/* Adds the fields of `text` to a JSON file, which need not exist. */
+void amend_json(const kl_path *folder, const char *name, const char *text);
+
 /* Opens a folder from tiny_model_write, which close_model removes. */
 test_model open_model(kl_path folder);
 void close_model(test_model *model);

@@ -13,6 +13,7 @@
 
 #include "base/sizes.h"
 #include "late_backend.h"
+#include "support/tiny_gguf.h"
 #include "workload.h"
 
 /* The other sizes are those of tiny_model_of. */
@@ -36,14 +37,16 @@ static const shape SHAPES[] = {
     {"qwen3_5", KL_BF16, 1, 20, 27, 2, 1, 16, 59, true, 16},
     {"qwen3", KL_F16, 1, 24, 40, 1, 1, 256, 300, true, 0},
     {"qwen2", KL_BF16, 1, 20, 33, 4, 1, 128, 75, false, 0},
+    {"llama", KL_Q8_0, 1, 32, 64, 2, 1, 16, 77, true, 0},
     {"llama", KL_BF16, 2, 64, 128, 14, 2, 22, 128, true, 0},
     {"qwen3", KL_BF16, 2, 256, 384, 16, 2, 128, 1031, true, 0},
     {"mistral", KL_F16, 3, 200, 264, 10, 2, 80, 517, false, 0},
     {"qwen2", KL_F32, 2, 96, 160, 6, 1, 96, 256, false, 0},
     {"qwen3_5_moe", KL_BF16, 4, 128, 192, 4, 1, 256, 401, false, 128},
+    {"qwen3", TINY_EVERY_TYPE, 2, 256, 256, 4, 2, 64, 130, false, 0},
 };
 
-enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 10, NEVER = -1 };
+enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 11, NEVER = -1 };
 
 typedef struct trial {
     const char *device, *numerics, *model_folder;
@@ -371,7 +374,8 @@ static test_model open_shape(const shape *sizes, uint64_t seed) {
 static void run_tiny_round(trial *test, int32_t round) {
     const shape *sizes = &SHAPES[(size_t)round % KL_COUNT(SHAPES)];
     print_message("  %s in %s, with %d heads of %d over %d\n", sizes->family,
-                  kl_dtype_name(sizes->dtype), sizes->heads, sizes->head_size, sizes->kv_heads);
+                  sizes->dtype < KL_DTYPE_COUNT ? kl_dtype_name(sizes->dtype) : "all types",
+                  sizes->heads, sizes->head_size, sizes->kv_heads);
     test_model tiny = open_shape(sizes, test_random(&test->random));
     run_round(test, tiny.model, round);
     close_model(&tiny);

@@ -226,6 +226,26 @@ static void test_newer_structs_work_unless_they_set_a_new_option(void **state) {
     keel_engine_destroy(engine);
 }
 
+static void test_marks_and_embedding_options_are_checked(void **state) {
+    const test_model *tiny = *state;
+    keel_engine *engine = open_engine(tiny->model, (keel_options){0});
+    keel_request_options sound = greedy_request(tiny->model, PROMPT, 3, 1);
+    sound.mark_count = 1;
+    EXPECT_REFUSED(marks, NULL, "is NULL");
+    EXPECT_REFUSED(marks, &(int32_t){4}, "length of 3, not 4");
+    EXPECT_REFUSED(marks, &(int32_t){-1}, "not -1");
+    sound.mark_count = KEEL_MAX_MARKS + 1;
+    EXPECT_REFUSED(marks, PROMPT, "at most 16");
+    sound.mark_count = 0;
+    EXPECT_REFUSED(embedding_size, 1, "needs embedding");
+    sound.embedding = true;
+    EXPECT_REFUSED(embedding_size, 19, "from 1 to 18");
+    EXPECT_REFUSED(embedding_size, -1, "not -1");
+    sound.n = 2;
+    EXPECT_REFUSED(embedding, true, "n above 1");
+    keel_engine_destroy(engine);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_numbers_out_of_range_are_refused_by_name),
@@ -234,6 +254,7 @@ int main(void) {
         cmocka_unit_test(test_submitting_copies_what_the_options_point_to),
         cmocka_unit_test(test_older_structs_get_the_defaults),
         cmocka_unit_test(test_newer_structs_work_unless_they_set_a_new_option),
+        cmocka_unit_test(test_marks_and_embedding_options_are_checked),
     };
     return cmocka_run_group_tests(tests, set_up_cheap_model, tear_down_model);
 }

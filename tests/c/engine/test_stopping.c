@@ -14,22 +14,13 @@ static const char TOKENIZER[] =
     " \"added_tokens\": [{\"id\": 7, \"content\": \"<end>\", \"special\": true}],"
     " \"decoder\": {\"type\": \"ByteLevel\"}}";
 
-/* Adds the fields of `text` to a JSON file, which need not exist. */
-static void amend(const kl_path *folder, const char *name, const char *text) {
-    const kl_path path = kl_path_join(folder->text, name);
-    json_t *object = kl_path_exists(path.text) ? json_load_file(path.text, 0, NULL) : json_object();
-    assert_int_equal(json_object_update_new(object, json_loads(text, 0, NULL)), 0);
-    assert_int_equal(json_dump_file(object, path.text, 0), 0);
-    json_decref(object);
-}
-
 static int set_up_talking_model(void **state) {
     const tiny_model shape = cheap_shape();
     const kl_path folder = tiny_model_write(&shape);
-    amend(&folder, "config.json", "{\"eos_token_id\": 5}");
-    amend(&folder, "generation_config.json", "{\"eos_token_id\": [5, 6], \"top_p\": 0.8}");
-    amend(&folder, "tokenizer.json", TOKENIZER);
-    amend(&folder, "tokenizer_config.json", "{\"eos_token\": \"<end>\"}");
+    amend_json(&folder, "config.json", "{\"eos_token_id\": 5}");
+    amend_json(&folder, "generation_config.json", "{\"eos_token_id\": [5, 6], \"top_p\": 0.8}");
+    amend_json(&folder, "tokenizer.json", TOKENIZER);
+    amend_json(&folder, "tokenizer_config.json", "{\"eos_token\": \"<end>\"}");
     test_model *model = test_allocate(1, sizeof *model);
     *model = open_model(folder);
     *state = model;
