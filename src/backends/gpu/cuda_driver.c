@@ -130,8 +130,18 @@ static kl_gpu_kernel *find_kernel(kl_gpu *gpu, const char *module, const char *n
 
 static void launch(kl_gpu *gpu, const kl_gpu_launch *how, const void *arguments) {
     cuda_gpu *cuda = cuda_of(gpu);
-    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                               .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (how->waits_for_previous && cuda->capability >= HOPPER_CAPABILITY) {
+        attributes[count++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                .value.programmaticStreamSerializationAllowed = 1};
+    }
+    if (how->cluster > 1) {
+        attributes[count++] =
+            (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                .value.clusterDim = {(unsigned)how->cluster, 1, 1}};
+    }
     const CUlaunchConfig config = {
         .gridDimX = (unsigned)how->grid_x,
         .gridDimY = (unsigned)how->grid_y,
@@ -141,8 +151,8 @@ static void launch(kl_gpu *gpu, const kl_gpu_launch *how, const void *arguments)
         .blockDimZ = 1,
         .sharedMemBytes = (unsigned)how->shared_bytes,
         .hStream = cuda->stream,
-        .attrs = &early,
-        .numAttrs = how->waits_for_previous && cuda->capability >= HOPPER_CAPABILITY,
+        .attrs = attributes,
+        .numAttrs = count,
     };
     void *parameters[] = {(void *)arguments};
     CALL(cuda, cuLaunchKernelEx, &config, (CUfunction)how->kernel, parameters, NULL);

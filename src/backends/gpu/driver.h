@@ -15,8 +15,9 @@ typedef struct kl_gpu_event kl_gpu_event;
 typedef struct kl_gpu_launch {
     kl_gpu_kernel *kernel;
     int32_t grid_x, grid_y, threads, shared_bytes;
-    bool waits_for_previous; /* the kernel calls kl_wait_for_previous_kernel, so it may start early
-                              */
+    int32_t cluster; /* `hopper`: neighbouring blocks that form one; 0 for none */
+    /* The kernel calls kl_wait_for_previous_kernel, so it may start early. */
+    bool waits_for_previous;
 } kl_gpu_launch;
 
 typedef struct kl_gpu_driver {

@@ -9,7 +9,8 @@
 enum {
     START_UP_CHECK_TILES = 64,
     LEAST_PARTIALS = 4096, /* splits: half a million tokens of context in one step */
-    LEAST_EDITS = 1 << 18,
+    /* The samples that a later step takes its tokens from must all come from one block. */
+    LEAST_EDITS = KL_GPU_MAX_READOUTS * KEEL_MAX_LOGIT_BIASES,
     HOPPER_SPANS = 2, /* attention blocks that fill a multiprocessor */
     PORTABLE_SPANS = 4,
     DRIVER_RESERVE = 512 << 20 /* bytes left free for graphs and the driver's own needs */
@@ -45,6 +46,13 @@ static keel_status wait(kl_backend *backend, keel_error *error) {
     gpu_backend *self = (gpu_backend *)backend;
     self->gpu->driver->enter(self->gpu);
     kl_gpu_queue_wait(&self->queue);
+    return leave(self->gpu, error);
+}
+
+static keel_status wait_for_earlier(kl_backend *backend, keel_error *error) {
+    gpu_backend *self = (gpu_backend *)backend;
+    self->gpu->driver->enter(self->gpu);
+    kl_gpu_queue_wait_for_earlier(&self->queue);
     return leave(self->gpu, error);
 }
 
@@ -95,6 +103,7 @@ static void destroy(kl_backend *backend) {
 
 static const kl_backend_methods METHODS = {.submit = submit,
                                            .wait = wait,
+                                           .wait_for_earlier = wait_for_earlier,
                                            .fill_page = fill_page,
                                            .fill_state = fill_state,
                                            .observe = observe,
@@ -162,6 +171,7 @@ static keel_status load_model(gpu_backend *self, kl_numerics numerics, keel_erro
                                  error));
     kl_gpu_memory_end_loading(&self->memory);
     kl_gpu_launcher_init(&self->launcher, self->gpu, &self->program);
+    self->backend.carried_readouts = packing.readout_capacity;
     self->launcher.page_size = info->block_size;
     self->launcher.vocabulary = kl_plan_vocabulary(self->plan);
     self->launcher.samples =

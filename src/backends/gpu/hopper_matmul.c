@@ -58,6 +58,7 @@ static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul
     kl_gpu_launch how = kl_gpu_grid(launcher->hopper.matmuls[choice.variant - kl_matmul_variants],
                                     choice.blocks, 1, choice.threads);
     how.shared_bytes = choice.shared_bytes;
+    how.cluster = choice.tiling.cluster_across * choice.tiling.cluster_down;
     kl_gpu_run(launcher, how, &matmul);
 }
 

@@ -34,13 +34,17 @@ enum {
     KIB = 1024,
     NARROW_GROUPS = 4,
     NARROW_STRIPS = 5,
+    QUANTIZED_STRIPS = 10,
+    LONG_CHAIN = 4096,      /* inputs */
+    EXPANSION_CYCLES = 120, /* for one step of a quantized type, in the wide kernel */
     MAX_STAGES = 32,
+    MAILBOX_BYTES = 512, /* the sums of a strip and a group */
     WHOLE_RING = 216 * KIB,
     HALF_RING = 110 * KIB, /* leaves room for another block */
     WIDE_THREADS = 384,
     BAND_BYTES = 12 << 20,
     PREFETCH_BYTES = 4 << 20,
-    LOAD_BYTES_PER_CYCLE = 44 /* from L2 to one multiprocessor */
+    LOAD_BYTES_PER_CYCLE = 30 /* from L2 to one multiprocessor */
 };
 
 bool kl_variant_takes(const kl_matmul_variant *variant, kl_dtype dtype) {
@@ -83,14 +87,18 @@ static void fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *
     assert(choice->variant); /* variants.h has one for every type */
     kl_matmul_tiling *tiling = &choice->tiling;
     describe_stage(tiling, matmul, choice->variant->chunk);
+    const int32_t cluster = tiling->cluster_across * tiling->cluster_down;
     const int32_t tiles = tile_count(matmul, tiling), passes = KL_CEIL_DIV(tiles, most_blocks);
     const int32_t stage_bytes = tiling->strips * tiling->strip_bytes +
                                 tiling->groups * KL_MIN(matmul->rows, 8) * tiling->chunk * 2;
     const int32_t usable = KL_MIN(passes * (matmul->inputs / tiling->chunk), MAX_STAGES);
-    tiling->stages = KL_MAX(KL_MIN(ring_bytes / stage_bytes, usable), 2);
+    tiling->stages = KL_MAX(KL_MIN(ring_bytes / stage_bytes, usable), KL_MAX(tiling->relays, 2));
     choice->blocks =
         matmul->experts.tiles ? KL_MIN(tiles, most_blocks) : KL_CEIL_DIV(tiles, passes);
-    choice->shared_bytes = KL_GPU_RING_HEADER + tiling->stages * stage_bytes;
+    choice->blocks = KL_ROUND_UP(choice->blocks, cluster);
+    const int32_t mailboxes =
+        tiling->relays > 1 ? tiling->strips * tiling->groups * MAILBOX_BYTES : 0;
+    choice->shared_bytes = KL_GPU_RING_HEADER + tiling->stages * stage_bytes + mailboxes;
 }
 
 /* The longest chunk up to `chunk` that divides the inputs. A quantized type has no choice. */
@@ -116,7 +124,10 @@ static kl_matmul_choice choose_narrow(const kl_matmul_arguments *matmul, int32_t
     const int32_t all_strips = matmul->outputs / KL_GPU_STRIP * row_tiles(matmul, groups);
     const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * NARROW_STRIPS);
     kl_matmul_tiling tiling = {.strips = KL_CEIL_DIV(all_strips, multiprocessors * passes),
-                               .groups = groups <= 2 ? groups : NARROW_GROUPS};
+                               .groups = groups <= 2 ? groups : NARROW_GROUPS,
+                               .relays = 1,
+                               .cluster_across = 1,
+                               .cluster_down = 1};
     const int64_t block_bytes =
         (int64_t)passes * tiling.strips * matmul->weights.parts[0].strip_bytes;
     const bool is_long = block_bytes > (tiling.groups == 4 ? 400 : 800) * KIB;
@@ -133,7 +144,7 @@ static kl_matmul_choice choose_narrow(const kl_matmul_arguments *matmul, int32_t
         .variant =
             find_narrow(matmul, tiling.strips > 3 || warp_groups > 1 ? 128 : 256, warp_groups),
         .tiling = tiling,
-        .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 2),
+        .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3),
     };
     fill_in_launch(&choice, matmul, halves ? 2 * multiprocessors : multiprocessors,
                    halves || block_bytes <= WHOLE_RING ? HALF_RING : WHOLE_RING);
@@ -141,14 +152,58 @@ static kl_matmul_choice choose_narrow(const kl_matmul_arguments *matmul, int32_t
     return choice;
 }
 
-/* A tile's step takes as long as its tensor cores or its loads need, whichever is more. */
+/* Here the warps' instructions count as much as the bytes, so a multiprocessor has about a dozen at
+ * work. A relay takes its weights slowly, and leaves the room for the next matmul's ring. */
+static kl_matmul_choice choose_narrow_quantized(const kl_matmul_arguments *matmul, int32_t groups,
+                                                int32_t multiprocessors) {
+    kl_matmul_tiling tiling = {
+        .groups = groups <= 2 ? groups : NARROW_GROUPS, .cluster_across = 1, .cluster_down = 1};
+    const int32_t down = row_tiles(matmul, tiling.groups),
+                  all_strips = matmul->outputs / KL_GPU_STRIP * down;
+    const bool is_long_chain =
+        groups == 1 && all_strips <= 2 * multiprocessors && matmul->inputs > LONG_CHAIN;
+    const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * QUANTIZED_STRIPS);
+    tiling.strips = is_long_chain ? 1 : KL_CEIL_DIV(all_strips, multiprocessors * passes);
+    tiling.relays = tiling.strips == 1 ? 4 : tiling.strips <= 3 ? 3 : tiling.strips <= 5 ? 2 : 1;
+    tiling.band = matmul->experts.tiles ? 1 : down;
+    kl_matmul_choice choice = {.variant = find_narrow(matmul, 0, tiling.groups),
+                               .tiling = tiling,
+                               .threads = 32 * (tiling.strips * tiling.relays + 3)};
+    const int32_t ring_bytes = tiling.groups == NARROW_GROUPS ? WHOLE_RING - 24 * KIB
+                               : tiling.relays == 1           ? 140 * KIB
+                                                              : tiling.groups * 44 * KIB;
+    fill_in_launch(&choice, matmul, is_long_chain ? 2 * multiprocessors : multiprocessors,
+                   ring_bytes);
+    choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
+    return choice;
+}
+
+/* Clusters of four do not fill every group of multiprocessors. */
+static int32_t usable_multiprocessors(const kl_matmul_tiling *tiling, int32_t multiprocessors) {
+    const int32_t cluster = tiling->cluster_across * tiling->cluster_down;
+    return (cluster == 4 ? multiprocessors * 10 / 11 : multiprocessors) / cluster * cluster;
+}
+
+static bool clusters_fit(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
+                         int32_t multiprocessors) {
+    return matmul->outputs / KL_GPU_STRIP % (tiling->strips * tiling->cluster_across) == 0 &&
+           (matmul->experts.tiles ? 1 : row_tiles(matmul, tiling->groups)) % tiling->cluster_down ==
+               0 &&
+           usable_multiprocessors(tiling, multiprocessors) > 0;
+}
+
+/* A tile's step takes as long as its tensor cores or its loads need, whichever is more. A
+ * warpgroup expands its next weights only while the other one multiplies. */
 static double wide_cycles(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
                           int32_t multiprocessors) {
-    const int32_t passes = KL_CEIL_DIV(tile_count(matmul, tiling), multiprocessors);
+    const int32_t passes =
+        KL_CEIL_DIV(tile_count(matmul, tiling), usable_multiprocessors(tiling, multiprocessors));
     const double steps = matmul->inputs / 16.0, rows = 8.0 * tiling->groups;
-    const double multiplying = tiling->strips * rows / 8;
+    const double expanding = kl_dtype_is_quantized(first_type(matmul)) ? EXPANSION_CYCLES : 0;
+    const double multiplying = KL_MAX(tiling->strips * rows / 8, expanding + rows / 2);
     const double loading =
-        (tiling->strips * (matmul->weights.parts[0].strip_bytes / steps) + 32 * rows) /
+        (tiling->strips * (matmul->weights.parts[0].strip_bytes / steps) / tiling->cluster_down +
+         32 * rows / tiling->cluster_across) /
         LOAD_BYTES_PER_CYCLE;
     const double finishing = 1000 + 30 * rows;
     return passes * (steps * KL_MAX(multiplying, loading) + finishing);
@@ -162,10 +217,15 @@ static kl_matmul_choice choose_wide(const kl_matmul_arguments *matmul, int32_t m
             variant->groups < matmul->experts.most_groups) {
             continue;
         }
-        for (int32_t strips = 4; strips <= 8; strips += 4) {
+        for (int32_t shape = 0; shape < 8; shape++) {
             const int32_t band = BAND_BYTES / (16 * variant->groups) / matmul->inputs;
-            const kl_matmul_tiling tiling = {
-                .strips = strips, .groups = variant->groups, .band = KL_MAX(band, 4)};
+            kl_matmul_tiling tiling = {.strips = shape % 2 ? 8 : 4,
+                                       .groups = variant->groups,
+                                       .relays = 1,
+                                       .cluster_across = 1 + shape / 2 % 2,
+                                       .cluster_down = 1 + shape / 4};
+            tiling.band = KL_MAX(band, 4) / tiling.cluster_down;
+            if (!clusters_fit(matmul, &tiling, multiprocessors)) continue;
             const double cycles = wide_cycles(matmul, &tiling, multiprocessors);
             if (cycles >= least_cycles) continue;
             least_cycles = cycles;
@@ -173,15 +233,21 @@ static kl_matmul_choice choose_wide(const kl_matmul_arguments *matmul, int32_t m
             best.tiling = tiling;
         }
     }
-    fill_in_launch(&best, matmul, multiprocessors, WHOLE_RING);
+    fill_in_launch(&best, matmul, usable_multiprocessors(&best.tiling, multiprocessors),
+                   WHOLE_RING);
     return best;
 }
 
 kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, int32_t multiprocessors) {
     const int32_t groups =
         matmul->experts.tiles ? matmul->experts.most_groups : KL_CEIL_DIV(matmul->rows, 8);
-    return groups <= NARROW_GROUPS ? choose_narrow(matmul, groups, multiprocessors)
-                                   : choose_wide(matmul, multiprocessors);
+    if (!kl_dtype_is_quantized(first_type(matmul))) {
+        return groups <= NARROW_GROUPS ? choose_narrow(matmul, groups, multiprocessors)
+                                       : choose_wide(matmul, multiprocessors);
+    }
+    return groups <= (matmul->experts.tiles ? 1 : 3) * NARROW_GROUPS
+               ? choose_narrow_quantized(matmul, groups, multiprocessors)
+               : choose_wide(matmul, multiprocessors);
 }
 
 kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,
@@ -192,8 +258,10 @@ kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,
     const int32_t held = tiling->stages * (tiling->header_bytes[0] + tiling->code_bytes[0]);
     const int32_t count =
         KL_MIN((int32_t)(weights->expert_bytes / (size_t)stride), choice->blocks * tiling->strips);
-    const int32_t bytes = KL_MIN(stride - held, PREFETCH_BYTES / count / 512 * 512);
-    if (choice->variant->wide || bytes <= 0) return (kl_matmul_prefetch){0};
+    const int32_t total =
+        (int32_t)KL_MIN(KL_MAX(weights->expert_bytes / 6, PREFETCH_BYTES), 4 * PREFETCH_BYTES);
+    const int32_t bytes = KL_MIN(stride - held, total / count / 512 * 512);
+    if (choice->variant->wide || tiling->relays > 1 || bytes <= 0) return (kl_matmul_prefetch){0};
     return (kl_matmul_prefetch){weights->data + held, count, stride, bytes};
 }
 

@@ -143,6 +143,7 @@ static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_g
     switch (task->kind) {
     case KL_TASK_EMBED:
         own->embed.rows = step->rows;
+        own->embed.samples = launcher->samples;
         task->matmuls->launch_embed(launcher, &own->embed, rows);
         break;
     case KL_TASK_STAGE:

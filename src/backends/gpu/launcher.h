@@ -68,7 +68,8 @@ kl_gpu_kernel *kl_gpu_find(kl_gpu_launcher *launcher, const char *module, const 
 /* A launch of a kernel that waits for the one before it. */
 static inline kl_gpu_launch kl_gpu_grid(kl_gpu_kernel *kernel, int32_t x, int32_t y,
                                         int32_t threads) {
-    return (kl_gpu_launch){kernel, x, y, threads, 0, true};
+    return (kl_gpu_launch){
+        .kernel = kernel, .grid_x = x, .grid_y = y, .threads = threads, .waits_for_previous = true};
 }
 
 static inline kl_gpu_launch kl_gpu_elementwise(kl_gpu_kernel *kernel, int32_t rows, int32_t width) {

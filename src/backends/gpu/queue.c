@@ -157,3 +157,8 @@ void kl_gpu_queue_submit(kl_gpu_queue *queue, const kl_step *step) {
 void kl_gpu_queue_wait(kl_gpu_queue *queue) {
     for (int i = 0; i < KL_GPU_SLOTS; i++) reclaim(queue, oldest_slot(queue));
 }
+
+void kl_gpu_queue_wait_for_earlier(kl_gpu_queue *queue) {
+    for (int i = 0; i < KL_GPU_SLOTS - 1; i++)
+        reclaim(queue, &queue->slots[(queue->next_slot + i) % KL_GPU_SLOTS]);
+}

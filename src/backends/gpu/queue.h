@@ -56,4 +56,7 @@ void kl_gpu_queue_observe(kl_gpu_queue *queue, kl_observer *observer);
 void kl_gpu_queue_submit(kl_gpu_queue *queue, const kl_step *step);
 void kl_gpu_queue_wait(kl_gpu_queue *queue);
 
+/* Waits for every block but the last. */
+void kl_gpu_queue_wait_for_earlier(kl_gpu_queue *queue);
+
 #endif

@@ -19,8 +19,10 @@ static offsets offsets_for(kl_gpu_shape shape) {
 }
 
 /* Spans beyond one a row. Unused ones still cost a block each, so a batch that fills the GPU by
- * itself gets only enough to cut a row that is far longer than the others. */
+ * itself gets only enough to cut a row that is far longer than the others. A single row gets
+ * one wave of blocks. */
 static int32_t spare_spans(const kl_gpu_packing *packing, int32_t lone_rows) {
+    if (lone_rows == 1) return KL_MAX(packing->busy_spans / 2 - 1, 1);
     return 2 * lone_rows > packing->busy_spans ? KL_CEIL_DIV(packing->busy_spans, 4)
                                                : packing->busy_spans;
 }

@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "gpu_fixture.h"
 #include "ops/reference.h"
+#include "support/tiny_gguf.h"
 
 static kl_numerics numerics;
 
@@ -48,6 +49,14 @@ static const tiny_model EXPERT_MODELS[] = {
      FIXTURE_EXPERTS(300, 9, 24, 0), .unnormalized_routes = true, .seed = 11},
     {FIXTURE_SHAPE("qwen3_5_moe", KL_F16, 2, 74, 64, 2, 1, 32, 90),
      FIXTURE_RECURRENT(2, 8, 1, 3, 16, 24, 4), FIXTURE_EXPERTS(3, 2, 37, 41), .seed = 12},
+};
+
+static const tiny_model MIXED_MODELS[] = {
+    {FIXTURE_SHAPE("qwen2", TINY_EVERY_TYPE, 3, 256, 256, 4, 2, 64, 700), .seed = 13},
+    {FIXTURE_SHAPE("qwen3_5_moe", KL_Q4_K, 2, 256, 256, 2, 1, 128, 300),
+     FIXTURE_RECURRENT(2, 32, 1, 2, 64, 128, 4), FIXTURE_EXPERTS(6, 2, 256, 256), .seed = 14},
+    {FIXTURE_SHAPE("qwen3_moe", TINY_EVERY_TYPE, 2, 256, 256, 2, 1, 128, 100),
+     FIXTURE_EXPERTS(5, 2, 96, 0), .seed = 15},
 };
 
 static void counts_for(int32_t *counts, step_shape step) {
@@ -121,6 +130,24 @@ static void test_experts_equal_the_cpu(void **state) {
     check_models(EXPERT_MODELS, KL_COUNT(EXPERT_MODELS));
 }
 
+/* Tied, so that the embedding is read from the head's layout. The smaller blocks get rows that end
+ * within a unit. */
+static void test_each_quantized_type_equals_the_cpu(void **state) {
+    (void)state;
+    for (kl_dtype dtype = (kl_dtype)KL_FLOAT_TYPE_COUNT; dtype < KL_DTYPE_COUNT; dtype++) {
+        const int32_t block = kl_dtype_block(dtype), hidden = block == 32 ? 96 : 256;
+        const tiny_model model = {FIXTURE_SHAPE("llama", dtype, 1, hidden, block == 32 ? 416 : 512,
+                                                hidden / 32, 1, 32, 150),
+                                  .tied = true, .seed = 100 + dtype};
+        check_models(&model, 1);
+    }
+}
+
+static void test_mixed_quantized_types_equal_the_cpu(void **state) {
+    (void)state;
+    check_models(MIXED_MODELS, KL_COUNT(MIXED_MODELS));
+}
+
 /* This counts only after all the tests above. */
 static void test_every_kernel_was_launched(void **state) {
     (void)state;
@@ -168,6 +195,8 @@ int main(int count, char **arguments) {
     const struct CMUnitTest steps[] = {cmocka_unit_test(test_floats_equal_the_cpu),
                                        cmocka_unit_test(test_hybrids_equal_the_cpu),
                                        cmocka_unit_test(test_experts_equal_the_cpu),
+                                       cmocka_unit_test(test_each_quantized_type_equals_the_cpu),
+                                       cmocka_unit_test(test_mixed_quantized_types_equal_the_cpu),
                                        cmocka_unit_test(test_every_kernel_was_launched),
                                        cmocka_unit_test(test_nan_spoils_only_later_rows)};
     const struct CMUnitTest cores[] = {cmocka_unit_test(test_tensor_cores_follow_their_model)};

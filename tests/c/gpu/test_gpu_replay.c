@@ -67,6 +67,12 @@ static void test_dense_replays(void **state) {
                                 .tied = true, .seed = 7});
 }
 
+static void test_quantized_replays(void **state) {
+    (void)state;
+    check_replays(&(tiny_model){FIXTURE_SHAPE("qwen3", KL_Q4_K, 3, 2560, 9728, 32, 8, 128, 2048),
+                                .tied = true, .seed = 9});
+}
+
 /* Qwen3.5-35B-A3B, with fewer experts. */
 static void test_hybrid_expert_replays(void **state) {
     (void)state;
@@ -79,6 +85,7 @@ static void test_hybrid_expert_replays(void **state) {
 int main(int count, char **arguments) {
     numerics = profile_from_arguments(count, arguments);
     const struct CMUnitTest tests[] = {cmocka_unit_test(test_dense_replays),
+                                       cmocka_unit_test(test_quantized_replays),
                                        cmocka_unit_test(test_hybrid_expert_replays)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -45,7 +45,8 @@ typedef enum kl_row_role {
 } kl_row_role;
 
 typedef struct kl_gpu_row {
-    int32_t token, position, role;
+    int32_t token; /* or a carried one, as in kl_step */
+    int32_t position, role;
     int32_t first_page; /* where its sequence's page table starts in the step's `pages` */
     int32_t segment;
 } kl_gpu_row;
@@ -121,6 +122,7 @@ typedef struct kl_pack_arguments {
 
 typedef struct kl_embed_arguments {
     const kl_gpu_row *rows;
+    const kl_sample *samples; /* of the step before */
     kl_gpu_weights table;
     kl_quantization form; /* if the table is quantized */
     kl_gpu_buffer out;
@@ -171,9 +173,13 @@ typedef struct kl_matmul_tiling {
     int32_t stages;         /* of the ring */
     int32_t chunk, unit;    /* the inputs in a stage, and from one header to the next */
     int32_t strip_bytes;    /* a stage's room for one strip */
-    int32_t header_bytes[KL_GPU_MAX_PARTS],
-        code_bytes[KL_GPU_MAX_PARTS]; /* of a strip in a stage */
-    int32_t band;                     /* row tiles that are finished together, to stay in L2 */
+    /* What a strip of each part has in a stage. */
+    int32_t header_bytes[KL_GPU_MAX_PARTS], code_bytes[KL_GPU_MAX_PARTS];
+    int32_t band;   /* row tiles that are finished together, to stay in L2 */
+    int32_t relays; /* narrow: warps that take turns at one chain */
+    /* Wide: the blocks of a cluster take this many neighbouring tiles each way, 1 or 2, and load
+     * what they have in common once. Each divides the number of tiles that way. */
+    int32_t cluster_across, cluster_down;
 } kl_matmul_tiling;
 
 /* The start of each strip of the next matmul, to be asked into L2 in the gap between the two. */

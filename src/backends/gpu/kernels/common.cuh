@@ -25,6 +25,13 @@ KL_INLINE float *kl_element(kl_gpu_buffer buffer, uint32_t row, uint32_t column)
     return buffer.data + kl_element_index(buffer, row, column);
 }
 
+/* A sample that is not finite may hold any token, and its row is thrown away. */
+KL_INLINE int kl_embedded_token(const kl_embed_arguments *p, int row) {
+    const int token = p->rows[row].token;
+    if (token >= 0) return token;
+    return p->samples[-1 - token].finite ? p->samples[-1 - token].token : 0;
+}
+
 KL_INLINE size_t kl_weight_index(int row, int column, int columns) {
     return (size_t)(row / 16) * 16 * columns + column / 8 * 128 + row % 16 * 8 + column % 8;
 }

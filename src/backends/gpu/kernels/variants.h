@@ -14,7 +14,7 @@
     X(F32, 128, 1) X(F32, 128, 2)
 
 /* A stage is one of the type's units, so this chunk is only the most. */
-#define KL_NARROW_QUANTIZED_MATMULS(X) X(256, 1) X(256, 2)
+#define KL_NARROW_QUANTIZED_MATMULS(X) X(256, 1) X(256, 2) X(256, 4)
 
 /* X(stored type, inputs in a stage, rows of a tile) */
 #define KL_WIDE_FLOAT_MATMULS(X)                                                                   \

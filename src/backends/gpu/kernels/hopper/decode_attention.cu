@@ -237,28 +237,44 @@ struct DecodeAttention {
         return shared.is_last_span;
     }
 
+    // Lane i works out the scales for split first + i. `exponent` is that of all the splits so far.
+    static DEVICE kl_fold scales_of_batch(float own_exponent, float &exponent) {
+        float highest = own_exponent;
+        FOR_UNROLLED (int distance = 1; distance < 32; distance *= 2)
+            highest = fmaxf(highest, __shfl_up_sync(~0U, highest, distance));
+        highest = fmaxf(highest, exponent);
+        const float before = __shfl_up_sync(~0U, highest, 1);
+        const kl_fold fold = kl_fold_scales(KL_LANE ? before : exponent, own_exponent);
+        exponent = __shfl_sync(~0U, highest, 31);
+        return fold;
+    }
+
+    // A warp has one head, and the loads of 32 splits in flight.
     DEVICE void fold_saved_splits() const {
-        constexpr int BATCH = 12;
         for (int item = KL_THREAD; item < heads * HEAD / 2; item += THREADS) {
             const int head = first_head + item / (HEAD / 2), dimension = item % (HEAD / 2) * 2;
-            if (dimension >= p.head_size) continue;
             float low = 0, high = 0, weight = 0, exponent = KL_NO_SCORE;
-            for (int first = 0; first <= last_split; first += BATCH) {
-                float2 values[BATCH], scales[BATCH];
-                FOR_UNROLLED (int i = 0; i < BATCH; i++) {
-                    if (first + i > last_split) break;
-                    values[i] = __ldcg((const float2 *)(partial(first + i, head) + dimension));
-                    scales[i] = __ldcg((const float2 *)(partial(first + i, head) + HEAD));
+#pragma unroll 1
+            for (int first = 0; first <= last_split; first += 32) {
+                const float2 own = __ldcg(
+                    (const float2 *)(partial(min(first + KL_LANE, last_split), head) + HEAD));
+                float2 values[32];
+                FOR_UNROLLED (int i = 0; i < 32; i++) {
+                    if (i % 8 == 0 && first + i > last_split) break;
+                    values[i] = __ldcg(
+                        (const float2 *)(partial(min(first + i, last_split), head) + dimension));
                 }
-                FOR_UNROLLED (int i = 0; i < BATCH; i++) {
+                const kl_fold scales = scales_of_batch(own.x, exponent);
+                FOR_UNROLLED (int i = 0; i < 32; i++) {
                     if (first + i > last_split) break;
-                    const kl_fold fold = kl_fold_scales(exponent, scales[i].x);
-                    exponent = fold.exponent;
-                    weight = kl_fold_in(weight, scales[i].y, fold);
+                    const kl_fold fold = {0, __shfl_sync(~0U, scales.total_scale, i),
+                                          __shfl_sync(~0U, scales.part_scale, i)};
+                    weight = kl_fold_in(weight, __shfl_sync(~0U, own.y, i), fold);
                     low = kl_fold_in(low, values[i].x, fold);
                     high = kl_fold_in(high, values[i].y, fold);
                 }
             }
+            if (dimension >= p.head_size) continue;
             write_outputs(p, span.row, head * p.head_size + dimension, low * (1.0F / weight),
                           high * (1.0F / weight));
         }

@@ -43,7 +43,7 @@ struct Place {
 KL_KERNEL(KL_GPU_SIMPLE_THREADS) hopper_embed(const kl_embed_arguments p) {
     kl_let_next_kernel_start();
     const kl_fragment_layout layout = kl_fragment_layout_of(p.form);
-    const int token = p.rows[KL_BLOCK_X].token;
+    const int token = kl_embedded_token(&p, KL_BLOCK_X);
     const int unit_bytes = layout.header_bytes + layout.unit / KL_SLICE * layout.slice_bytes;
     const char *header = p.table.data +
                          (size_t)(token / KL_GPU_STRIP) * p.table.parts[0].strip_bytes +

@@ -27,6 +27,15 @@ DEVICE void sync_threads(int barrier, int threads) {
     PTX("bar.sync %0, %1;", "r"(barrier), "r"(threads));
 }
 
+// Counts this warp at a barrier without waiting there.
+DEVICE void signal_threads(int barrier, int threads) {
+    PTX("bar.arrive %0, %1;", "r"(barrier), "r"(threads));
+}
+
+DEVICE void sync_cluster() {
+    PTX("barrier.cluster.arrive; barrier.cluster.wait;");
+}
+
 // Orders this thread's shared-memory accesses before those of the copy engine and of wgmma.
 DEVICE void proxy_fence() {
     PTX("fence.proxy.async.shared::cta;");
@@ -45,6 +54,13 @@ DEVICE void barrier_arrive(uint32_t barrier) {
     PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(barrier));
 }
 
+// At the same barrier of another block of the cluster.
+DEVICE void barrier_arrive_in(int block, uint32_t barrier) {
+    PTX("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, "
+        "[a];}",
+        "r"(barrier), "r"(block));
+}
+
 DEVICE void barrier_wait(uint32_t barrier, int phase) {
     PTX("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}",
         "r"(barrier), "r"(phase));
@@ -61,6 +77,14 @@ DEVICE void bulk_copy(uint32_t to, const void *from, int bytes, uint32_t barrier
     PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4;",
         "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy));
+}
+
+// To the same place and barrier in each block of the cluster that has a bit in `blocks`.
+DEVICE void bulk_multicast(uint32_t to, const void *from, int bytes, uint32_t barrier,
+                           uint16_t blocks, uint64_t policy) {
+    PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;",
+        "r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(blocks), "l"(policy));
 }
 
 DEVICE void prefetch_l2(const void *from, int bytes) {
@@ -95,6 +119,11 @@ struct Ring {
     }
     DEVICE void advance() {
         if (++slot == stages) slot = 0, phase ^= 1;
+    }
+    // `count` is at most the number of stages.
+    DEVICE void advance_by(int count) {
+        slot += count;
+        if (slot >= stages) slot -= stages, phase ^= 1;
     }
     DEVICE void wait_until_filled() const {
         barrier_wait(filled(), phase);
@@ -144,6 +173,11 @@ DEVICE uint4 load_transposed_matrices(uint32_t at) {
                  : "r"(at)
                  : "memory");
     return r;
+}
+
+// Makes the compiler have the fragment ready here.
+DEVICE void pin(uint4 &fragment) {
+    asm volatile("" : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w));
 }
 
 DEVICE uint32_t transpose_matrix(uint32_t fragment) {

@@ -23,6 +23,12 @@ DEVICE int advance_header(Header &header, uint32_t at, int done) {
     return 0;
 }
 
+// Every block of a cluster may write to a stage, so each is told.
+DEVICE void release(const kl_matmul_arguments &p, uint32_t drained) {
+    const int blocks = Cluster<true>(p.tiling).size;
+    if (KL_LANE < blocks) barrier_arrive_in(KL_LANE, drained);
+}
+
 // Half a stage's fragments load while the other half's products are in flight. Only the loads are
 // compiled for each type. `residual` is the group of the strip that this lane prefetches, or null.
 template <class Types, int CHUNK, int ROWS>
@@ -58,7 +64,7 @@ DEVICE void run_chains(float (&sums)[ROWS / 2], const kl_matmul_arguments &p, Ri
                 wgmma_end<1>();
                 // The products that used the previous stage's loads are done, so those loads are
                 // too.
-                if (half == 0 && (first || done) && KL_LANE == 0) barrier_arrive(previous);
+                if (half == 0 && (first || done)) release(p, previous);
             }
             previous = ring.drained();
             ring.advance();
@@ -66,12 +72,13 @@ DEVICE void run_chains(float (&sums)[ROWS / 2], const kl_matmul_arguments &p, Ri
     }
     wgmma_wait<0>();
     pin(sums);
-    if (KL_LANE == 0) barrier_arrive(previous);
+    release(p, previous);
 }
 
 // Loads for several groups go out together, ahead of the stores that they might alias.
 template <int GROUPS>
-DEVICE void finish_strip(float *sums, const kl_matmul_arguments &p, int strip, const Tiles &tiles) {
+DEVICE void finish_strip(float *sums, const kl_matmul_arguments &p, int strip,
+                         const Tiles<true> &tiles) {
     constexpr int BATCH = GROUPS % 8 == 0 ? 8 : GROUPS % 6 == 0 ? 6 : 4;
     const Epilogue epilogue(p, strip, tiles.first_group, tiles.groups);
     auto for_each_group = [&](auto finish) {
@@ -109,17 +116,22 @@ template <class Types, int CHUNK, int ROWS>
 DEVICE void wide_matmul(const kl_matmul_arguments &p) {
     const int warp = uniform_warp();
     Ring ring(p.tiling.stages, Stage(p).bytes);
-    ring.init(4, p.tiling.strips);
-    __syncthreads();
+    const int blocks = Cluster<true>(p.tiling).size;
+    ring.init(4, p.tiling.strips * blocks);
+    sync_cluster();
     kl_let_next_kernel_start();
     if (warp >= 8) {
         give_up_registers();
-        feed_ring<4>(p, warp - 8);
+        if (warp < 11) {
+            feed_weights<true, 3>(p, warp - 8);
+        } else {
+            feed_inputs<true>(p);
+        }
     } else {
         take_registers();
         if (warp >= p.tiling.strips) return;
         kl_wait_for_previous_kernel();
-        for (Tiles tiles(p); !tiles.done(); tiles.next()) {
+        for (Tiles<true> tiles(p); !tiles.done(); tiles.next()) {
             float sums[ROWS / 2] = {};
             const int strip = tiles.first_strip + warp, group = tiles.first_group + KL_LANE;
             const float *residual = p.adds_to_output && KL_LANE < tiles.groups
@@ -132,6 +144,7 @@ DEVICE void wide_matmul(const kl_matmul_arguments &p) {
             finish_strip<ROWS / 8>(sums, p, strip, tiles);
         }
     }
+    if (blocks > 1) sync_cluster(); // the others may still signal this block's barriers
 }
 
 #define WIDE_KERNEL(type, Types, chunk, rows)                                                      \

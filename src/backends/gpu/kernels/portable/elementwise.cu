@@ -23,7 +23,7 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) pack(const kl_pack_arguments p) {
 /* A step's first kernel, which never starts early. */
 KL_KERNEL(KL_GPU_SIMPLE_THREADS) embed(const kl_embed_arguments p) {
     kl_let_next_kernel_start();
-    const size_t index = kl_weight_index(p.rows[KL_BLOCK_X].token, KL_COLUMN, p.width);
+    const size_t index = kl_weight_index(kl_embedded_token(&p, KL_BLOCK_X), KL_COLUMN, p.width);
     float value;
     if (p.table.parts[0].dtype == KL_F32) {
         value = ((const float *)p.table.data)[index];

@@ -44,7 +44,8 @@ KL_KERNEL(32 * KL_GPU_QUANTIZE_RUNS) quantize_inputs(const kl_quantize_arguments
 KL_KERNEL(KL_MATMUL_RUN) embed_quantized(const kl_embed_arguments p) {
     kl_let_next_kernel_start();
     const kl_packed_form form = kl_packed_form_of(p.form, p.width / KL_MATMUL_RUN);
-    const int token = p.rows[KL_BLOCK_X].token, row = token % KL_GPU_STRIP, run = KL_BLOCK_Y;
+    const int token = kl_embedded_token(&p, KL_BLOCK_X), row = token % KL_GPU_STRIP,
+              run = KL_BLOCK_Y;
     const char *strip = kl_strip_of(p.table.data, &form, token);
     const kl_run_scales scales = kl_read_scales(strip, &form, row, run);
     const kl_weight_group group = kl_group_of(&scales, &form, KL_THREAD / 16);
@@ -113,8 +114,9 @@ enum {
 };
 
 #define OWN_OUTPUT (KL_WARP * KL_GPU_STRIP + KL_LANE % 16)
-#define OWN_ROWS (KL_LANE / 16 * 8) /* the first of the 8 rows of a tile that this lane sums for   \
-                                     */
+#define OWN_ROWS                                                                                   \
+    (KL_LANE / 16 * 8) /* the first of the 8 rows of a tile that this lane sums for                \
+                        */
 
 #ifndef KL_HAS_TILE_PRODUCTS
 /* `tile` is 16 rows of 16 signed bytes, and `own` 16 more, the same in lanes l and l + 16. Adds the

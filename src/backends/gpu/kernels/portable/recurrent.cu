@@ -89,6 +89,11 @@ typedef struct token_shared {
     kl_four_floats factors; /* the decay and beta */
 } token_shared;
 
+/* The running sums of a token's outputs, not yet folded. */
+typedef struct output_sums {
+    kl_four_floats of[KL_GPU_DELTA_COLUMNS][KL_STATE_LANES / 4];
+} output_sums;
+
 typedef struct delta_block {
     kl_gpu_segment segment;
     int key_head, value_head, first_column;
@@ -148,9 +153,9 @@ KL_INLINE float fold_lanes(float sum) {
     return sum;
 }
 
-/* state[cell / 2].at[cell % 2 * 2 + side] belongs to the thread's column `side`. Gives the output
- * of its first column in even lanes, and of its second in odd ones. */
-KL_INLINE float update(kl_four_floats *state, const token_shared *token, int cells) {
+/* state[cell / 2].at[cell % 2 * 2 + side] belongs to the thread's column `side`. */
+KL_INLINE void update(kl_four_floats *state, output_sums *sums, const token_shared *token,
+                      int cells) {
     const int lane = KL_THREAD % KL_STATE_LANES, column = KL_THREAD / KL_STATE_LANES * 2;
     const float decay = token->factors.at[0], beta = token->factors.at[1];
     kl_four_floats key[MOST_CELLS / 4];
@@ -171,8 +176,22 @@ KL_INLINE float update(kl_four_floats *state, const token_shared *token, int cel
             out[i % 2] = fmaf(*cell, query.at[i / 2 % 4], out[i % 2]);
         }
     }
-    const float first = fold_lanes(out[0]), second = fold_lanes(out[1]);
-    return lane % 2 ? second : first;
+    FOR_UNROLLED (int side = 0; side < 2; side++)
+        sums->of[column + side][lane / 4].at[lane % 4] = out[side];
+}
+
+/* Folding here keeps it out of the chain from token to token. A warp has its own 8 columns. */
+KL_INLINE void write_outputs(const kl_recurrent_arguments *p, const delta_block *block,
+                             const output_sums *sums, int first, int count) {
+    const int own = KL_WARP * 8 + KL_LANE % 8, column = block->first_column + own;
+    kl_sync_warp();
+    for (int t = KL_LANE / 8; t < count && column < p->value_size; t += 4) {
+        const kl_four_floats low = sums[t].of[own][0], high = sums[t].of[own][1];
+        const size_t row = (size_t)block->segment.first_row + first + t;
+        p->out.data[row * p->out.stride + block->value_head * p->value_size + column] =
+            ((low.at[0] + high.at[0]) + (low.at[2] + high.at[2])) +
+            ((low.at[1] + high.at[1]) + (low.at[3] + high.at[3]));
+    }
 }
 
 /* A segment's blocks share the channels.
@@ -199,7 +218,7 @@ KL_INLINE kl_four_floats *cells_in(const kl_recurrent_arguments *p, int slot, in
 }
 
 KL_INLINE void delta_rule(const kl_recurrent_arguments *p, token_shared (*shared)[TOKENS],
-                          int cells) {
+                          output_sums *sums, int cells) {
     kl_let_next_kernel_start();
     const int across = KL_CEIL_DIV(p->value_size, KL_GPU_DELTA_COLUMNS), head = KL_BLOCK_Y / across;
     const delta_block block = {p->step.segments[KL_BLOCK_X],
@@ -217,10 +236,6 @@ KL_INLINE void delta_rule(const kl_recurrent_arguments *p, token_shared (*shared
     token_shares shares;
     load_tokens(&shares, p, &block, 0, cells);
     advance_history(p, segment, p->value_heads * across);
-    const int column = block.first_column + KL_THREAD / KL_STATE_LANES * 2 + KL_THREAD % 2;
-    const bool writes = KL_THREAD % KL_STATE_LANES < 2 && column < p->value_size;
-    float *out =
-        p->out.data + (size_t)segment.first_row * p->out.stride + head * p->value_size + column;
     for (int first = 0; first < segment.row_count; first += TOKENS) {
         token_shared *tokens = shared[first / TOKENS % 2];
         share_tokens(tokens, &shares, cells);
@@ -228,10 +243,8 @@ KL_INLINE void delta_rule(const kl_recurrent_arguments *p, token_shared (*shared
         if (first + TOKENS < segment.row_count)
             load_tokens(&shares, p, &block, first + TOKENS, cells);
         const int count = KL_MIN(TOKENS, segment.row_count - first);
-        for (int t = 0; t < count; t++, out += p->out.stride) {
-            const float value = update(state, &tokens[t], cells);
-            if (writes) *out = value;
-        }
+        for (int t = 0; t < count; t++) update(state, &sums[t], &tokens[t], cells);
+        write_outputs(p, &block, sums, first, count);
     }
     FOR_UNROLLED (int i = 0; i < cells / 2; i++)
         cells_in(p, segment.destination, cells)[i * THREADS] = state[i];
@@ -271,7 +284,8 @@ KL_INLINE void gated_norm(const kl_gated_norm_arguments *p, int parts) {
     }                                                                                              \
     KL_KERNEL(KL_GPU_DELTA_THREADS) delta_rule_##size(const kl_recurrent_arguments p) {            \
         KL_SHARED token_shared shared[2][TOKENS];                                                  \
-        delta_rule(&p, shared, size / KL_STATE_LANES);                                             \
+        KL_SHARED output_sums sums[TOKENS];                                                        \
+        delta_rule(&p, shared, sums, size / KL_STATE_LANES);                                       \
     }                                                                                              \
     KL_KERNEL(KL_GPU_PREPARE_THREADS) gated_norm_##size(const kl_gated_norm_arguments p) {         \
         gated_norm(&p, size / 32);                                                                 \
