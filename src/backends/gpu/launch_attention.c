@@ -80,9 +80,10 @@ void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
     if (step->span_count) {
         const int32_t waves =
             KL_CEIL_DIV(head_blocks * step->span_count, launcher->gpu->multiprocessors);
-        const int32_t stages = p.padded_head < 128                       ? 4
-                               : (waves == 1 || waves > 4) && !wide_head ? 3
-                                                                         : 2;
+        const int32_t stages = wide_head                           ? 2
+                               : p.padded_head < 128 || waves == 1 ? 4
+                               : waves > 2                         ? 3
+                                                                   : 2;
         launch_with_ring(
             launcher,
             kl_gpu_grid(launcher->decode_attention, head_blocks, step->span_count, DECODE_THREADS),
