@@ -11,8 +11,8 @@ target_sources(keel PRIVATE bench_client.c bench_common.c bench_load.c bench_str
 target_link_libraries(keel PRIVATE PkgConfig::libcurl)
 
 # Receipts and keel probe
-target_sources(keel PRIVATE evidence.c probe.c probe_command.c probe_reply.c probe_server.c
-  probe_url.c)
+target_sources(keel PRIVATE bench_kernels.c evidence.c probe.c probe_command.c probe_reply.c
+  probe_server.c probe_url.c)
 target_link_libraries(keel PRIVATE keel_verify)
 
 # keel trace, keel diff and keel gate

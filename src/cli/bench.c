@@ -1,5 +1,6 @@
 #include <math.h>
 
+#include "cli/bench_kernels.h"
 #include "cli/bench_measure.h"
 #include "cli/commands.h"
 #include "cli/evidence.h"
@@ -177,6 +178,10 @@ int command_bench(int argc, char **argv) {
         receipt_add_model(run.receipt, opened.path);
         receipt_add_runtime(run.receipt, opened.runtime, &options);
         status = run_bench(&opened, name, &plan, repeats, run.receipt);
+    }
+    if (status == EXIT_OK && run.receipt) {
+        const bench_shape heaviest = {largest(&plan.inputs), 1, largest(&plan.concurrencies)};
+        status = bench_count_kernels(&opened, &options, heaviest, run.receipt);
     }
     session_close(&opened);
     return evidence_end(&run, status == EXIT_OK ? "measured" : NULL, status);

@@ -41,6 +41,10 @@ int evidence_begin(evidence *run, const char *command, int argc, char **argv) {
         report("--comparator, --pin and --diagnostic label a receipt; add --receipt FILE");
         return EXIT_BAD_INPUT;
     }
+    if (run->pin && !run->comparator && !run->loads_comparator) {
+        report("--pin needs files to hash; name the server's with --comparator PATH");
+        return EXIT_BAD_INPUT;
+    }
     if (run->comparator && access(run->comparator, R_OK) != 0) {
         report("cannot read %s: %s", run->comparator, strerror(errno));
         return EXIT_BAD_INPUT;

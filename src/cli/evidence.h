@@ -8,7 +8,8 @@
 /* Zero-initialize it. */
 typedef struct evidence {
     const char *receipt_path, *lock_path, *pin, *comparator, *diagnostic; /* from the flags */
-    receipt *receipt;                                                     /* NULL without a path */
+    bool loads_comparator; /* the run itself lists the comparator's files */
+    receipt *receipt;      /* NULL without a path */
     FILE *lock;
 } evidence;
 

@@ -101,6 +101,7 @@ int command_probe(int argc, char **argv) {
     };
     if (has_flag(argc, argv, "llama-cpp")) {
         syntax.name = "probe --llama-cpp ADAPTER";
+        command.evidence.loads_comparator = true;
         syntax.groups[3] = (flag_group){"llama.cpp", llama_flags, &llama};
         syntax.groups[4] = (flag_group){"In a receipt", comparator_flags, &command.evidence};
     }

@@ -19,7 +19,7 @@ const flag probe_flags[] = {
     {"repeats", "N", flag_repeats, AT(repeats), "times to run each way (default: 2)"},
     {"exact", NULL, flag_on, AT(standard.exact), "fail on rounding drift too"},
     {"drift-limit", "NATS", flag_number, AT(standard.drift_limit),
-     "the largest logprob gap that is drift (default: 1)"},
+     "the largest logprob gap that is drift (default: 2)"},
     {"output", "FILE", flag_text, AT(output), "save the record (default: beside the receipt)"},
     {"json", NULL, flag_on, AT(json), "print the record"},
     {0},

@@ -1,5 +1,7 @@
 #include "cli/probe_reply.h"
 
+#include <string.h>
+
 /* Parts of different characters can share a text, and the first is the likeliest. A NaN comes as
  * null. */
 static void add_to_top(probe_record *record, json_t *top, const char *token,
@@ -56,8 +58,20 @@ static json_t *read_cached_tokens(const json_t *reply) {
     return json_is_integer(count) ? json_incref(count) : json_null();
 }
 
-const char *probe_read_reply(const buffer *body, probe_record *record, json_t *sample) {
-    json_t *reply = json_loadb(body->data, body->length, JSON_ALLOW_NUL, NULL);
+/* A token's text is a key, in which Jansson takes no NUL. That becomes U+2400, its picture. */
+static void picture_nuls(buffer *body) {
+    for (size_t i = 0; i < body->length; i++) {
+        if (body->data[i] != '\\') continue;
+        char *escape = body->data + ++i;
+        if (strncmp(escape, "u0000", strlen("u0000")) != 0) continue;
+        escape[1] = '2';
+        escape[2] = '4';
+    }
+}
+
+const char *probe_read_reply(buffer *body, probe_record *record, json_t *sample) {
+    picture_nuls(body);
+    json_t *reply = json_loadb(body->data, body->length, 0, NULL);
     if (!reply) return "the reply is not valid JSON";
     const json_t *choice = json_array_get(json_object_get(reply, "choices"), 0);
     json_t *places = read_places(record, json_object_get(choice, "logprobs"));

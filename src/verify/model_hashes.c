@@ -1,14 +1,16 @@
 #include "verify/model_hashes.h"
 
+#include <dirent.h>
 #include <fnmatch.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "verify/failure.h"
 
-#define FIRST_PART_ENDING "-00001-of-00000.gguf"
+#define SINGLE_FILE "model.safetensors"
+#define INDEX_FILE "model.safetensors.index.json"
+#define FIVE_DIGITS "[0-9][0-9][0-9][0-9][0-9]"
 
 static const struct {
     const char *role, *name;
@@ -33,6 +35,10 @@ static file_path join(const char *folder, const char *name) {
     return path;
 }
 
+static bool exists(file_path path) {
+    return access(path.text, F_OK) == 0;
+}
+
 static keel_status list_shards(json_t *files, const char *folder, json_t *weight_map,
                                keel_error *error) {
     json_t *seen = json_object(), *shard;
@@ -50,9 +56,9 @@ static keel_status list_shards(json_t *files, const char *folder, json_t *weight
 }
 
 static keel_status list_safetensors(json_t *files, const char *folder, keel_error *error) {
-    const file_path index_path = join(folder, "model.safetensors.index.json");
-    if (access(index_path.text, F_OK) != 0) {
-        return sha256_list_file(files, "weights", join(folder, "model.safetensors").text, error);
+    const file_path index_path = join(folder, INDEX_FILE);
+    if (!exists(index_path)) {
+        return sha256_list_file(files, "weights", join(folder, SINGLE_FILE).text, error);
     }
     json_t *index = json_load_file(index_path.text, JSON_DECODE_INT_AS_REAL, NULL);
     json_t *weight_map = json_object_get(index, "weight_map");
@@ -67,7 +73,7 @@ static keel_status hash_folder(const char *folder, model_hashes *hashes, keel_er
     VERIFY_TRY(list_safetensors(hashes->files, folder, error));
     for (size_t i = 0; i < sizeof SMALL_FILES / sizeof *SMALL_FILES; i++) {
         const file_path path = join(folder, SMALL_FILES[i].name);
-        if (access(path.text, F_OK) != 0) continue;
+        if (!exists(path)) continue;
         VERIFY_TRY(sha256_list_file(hashes->files, SMALL_FILES[i].role, path.text, error));
     }
     VERIFY_TRY(sha256_of_role(hashes->files, "weights", &hashes->weights, error));
@@ -75,30 +81,57 @@ static keel_status hash_folder(const char *folder, model_hashes *hashes, keel_er
     return sha256_of_role(hashes->files, "tokenizer", &hashes->tokenizer, error);
 }
 
-/* A split model is named by its first part. */
-static keel_status hash_gguf(const char *path, model_hashes *hashes, keel_error *error) {
-    VERIFY_TRY(sha256_list_file(hashes->files, "weights", path, error));
-    if (fnmatch("*-00001-of-[0-9][0-9][0-9][0-9][0-9].gguf", path, 0) == 0) {
-        const int stem = (int)(strlen(path) - strlen(FIRST_PART_ENDING));
-        const long parts = strtol(strrchr(path, '-') + 1, NULL, 10);
-        for (long part = 2; part <= parts; part++) {
-            file_path next;
-            snprintf(next.text, sizeof next.text, "%.*s-%05ld-of-%05ld.gguf", stem, path, part,
-                     parts);
-            VERIFY_TRY(sha256_list_file(hashes->files, "weights", next.text, error));
-        }
+/* Any part of a split model stands for them all. */
+static keel_status list_gguf_parts(json_t *files, const char *path, keel_error *error) {
+    if (fnmatch("*-" FIVE_DIGITS "-of-" FIVE_DIGITS ".gguf", path, 0) != 0) {
+        return sha256_list_file(files, "weights", path, error);
     }
+    const int stem = (int)(strlen(path) - strlen("-00001-of-00002.gguf"));
+    const long parts = strtol(strrchr(path, '-') + 1, NULL, 10);
+    for (long part = 1; part <= parts; part++) {
+        file_path next;
+        snprintf(next.text, sizeof next.text, "%.*s-%05ld-of-%05ld.gguf", stem, path, part, parts);
+        VERIFY_TRY(sha256_list_file(files, "weights", next.text, error));
+    }
+    return KEEL_OK;
+}
+
+static keel_status hash_gguf(const char *path, model_hashes *hashes, keel_error *error) {
+    VERIFY_TRY(list_gguf_parts(hashes->files, path, error));
     VERIFY_TRY(sha256_of_role(hashes->files, "weights", &hashes->weights, error));
     hashes->config = hashes->tokenizer = hashes->weights;
     return KEEL_OK;
 }
 
+/* As the library does, this passes over vision encoders, draft layers and statistics. */
+static bool names_a_gguf_model(const char *name) {
+    static const char *const others[] = {".*", "*mmproj*", "mtp-*", "imatrix*", "*imatrix.gguf"};
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++) {
+        if (fnmatch(others[i], name, FNM_CASEFOLD) == 0) return false;
+    }
+    return fnmatch("*.gguf", name, FNM_CASEFOLD) == 0;
+}
+
+/* The GGUF file that a path stands for; empty for a folder of safetensors. */
+static file_path find_gguf(const char *path) {
+    file_path found = {""};
+    if (exists(join(path, INDEX_FILE)) || exists(join(path, SINGLE_FILE))) return found;
+    DIR *folder = opendir(path);
+    if (!folder) {
+        snprintf(found.text, sizeof found.text, "%s", path);
+        return found;
+    }
+    for (const struct dirent *entry; !found.text[0] && (entry = readdir(folder));) {
+        if (names_a_gguf_model(entry->d_name)) found = join(path, entry->d_name);
+    }
+    closedir(folder);
+    return found;
+}
+
 keel_status model_hashes_read(const char *path, model_hashes *hashes, keel_error *error) {
     *hashes = (model_hashes){.files = json_array()};
-    struct stat file;
-    if (stat(path, &file) != 0) return VERIFY_FAIL_ERRNO(error, "read", path);
-    return S_ISDIR(file.st_mode) ? hash_folder(path, hashes, error)
-                                 : hash_gguf(path, hashes, error);
+    const file_path gguf = find_gguf(path);
+    return gguf.text[0] ? hash_gguf(gguf.text, hashes, error) : hash_folder(path, hashes, error);
 }
 
 void model_hashes_free(model_hashes *hashes) {

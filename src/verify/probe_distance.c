@@ -7,6 +7,9 @@
  * Those count as corrupt once their changes reach this share of their spread. */
 static const double RELATIVE_LIMIT = 0.25;
 
+/* A server's rounding may leave its listed tokens less than their share, or more than all. */
+static const double LEAST_REMAINDER = 0.01;
+
 const char *probe_result_name(probe_result result) {
     static const char *const names[] = {"identical", "drift", "corruption"};
     return names[result];
@@ -120,14 +123,17 @@ static bool are_valid_logprobs(const json_t *places) {
     return json_array_size(places);
 }
 
-/* A token that `other` does not list has there at most the least logprob that it does list. */
+/* A token that `other` does not list is no likelier there than any that it does, nor than all that
+ * they leave over. */
 static double one_sided_gap(json_t *top, json_t *other) {
     const char *token;
     json_t *logprob;
-    double least = INFINITY, gap = 0;
+    double least = INFINITY, remainder = 1, gap = 0;
     json_object_foreach(other, token, logprob) {
         least = fmin(least, json_number_value(logprob));
+        remainder -= exp(json_number_value(logprob));
     }
+    least = fmin(least, log(fmax(remainder, LEAST_REMAINDER)));
     json_object_foreach(top, token, logprob) {
         const json_t *listed = json_object_get(other, token);
         const double change =
@@ -147,6 +153,16 @@ static double place_gap(const json_t *a, const json_t *b) {
     return fmax(listed, fabs(chosen_logprob(a) - chosen_logprob(b)));
 }
 
+/* Lists of one token are too short to tell. */
+static bool are_unrelated(json_t *top, json_t *other) {
+    const char *token;
+    json_t *logprob;
+    json_object_foreach(top, token, logprob) {
+        if (json_object_get(other, token)) return false;
+    }
+    return json_object_size(top) > 1 && json_object_size(other) > 1;
+}
+
 /* Once two replies choose different tokens, what follows cannot be compared. */
 static probe_distance measure_logprobs(const json_t *a, const json_t *b) {
     probe_distance distance = {.equal = json_equal(a, b), .relative_rms = NAN};
@@ -156,6 +172,7 @@ static probe_distance measure_logprobs(const json_t *a, const json_t *b) {
     for (size_t i = distance.first; i < json_array_size(a) && i < json_array_size(b); i++) {
         const json_t *of_a = json_array_get(a, i), *of_b = json_array_get(b, i);
         distance.logprob_gap = fmaxf(distance.logprob_gap, (float)place_gap(of_a, of_b));
+        distance.unrelated |= are_unrelated(top_of(of_a), top_of(of_b));
         if (strcmp(document_text(of_a, "token"), document_text(of_b, "token")) != 0) break;
     }
     if (!are_valid_logprobs(a) || !are_valid_logprobs(b)) distance.logprob_gap = NAN;
@@ -174,8 +191,9 @@ probe_distance probe_measure(const probe_record *a, size_t a_sample, const probe
     probe_distance distance =
         a->logits ? measure_rows(row_of(a, a_sample), row_of(b, b_sample), a->vocabulary)
                   : measure_logprobs(logprobs_of(a, a_sample), logprobs_of(b, b_sample));
-    const bool is_rounding = distance.logprob_gap <= drift_limit &&
-                             (!a->logits || distance.relative_rms <= RELATIVE_LIMIT);
+    const bool is_rounding =
+        distance.logprob_gap <= drift_limit &&
+        (a->logits ? distance.relative_rms <= RELATIVE_LIMIT : !distance.unrelated);
     distance.result = !is_rounding     ? PROBE_CORRUPTION
                       : distance.equal ? PROBE_IDENTICAL
                                        : PROBE_DRIFT;

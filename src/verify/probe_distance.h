@@ -6,7 +6,7 @@
 
 enum { PROBE_TOP = 5 }; /* how many of the likeliest tokens the logprob gap looks at */
 
-#define PROBE_DRIFT_LIMIT 1.0f /* nats */
+#define PROBE_DRIFT_LIMIT 2.0f /* nats */
 
 typedef enum probe_result { PROBE_IDENTICAL, PROBE_DRIFT, PROBE_CORRUPTION } probe_result;
 
@@ -19,6 +19,7 @@ typedef struct probe_distance {
     float relative_rms; /* of all the logits' changes, over their spread; NaN for a server */
     /* The first difference: a logit's index, or a place among a server's generated tokens. */
     size_t first;
+    bool unrelated; /* somewhere a server's two lists of likeliest tokens have none in common */
 } probe_distance;
 
 /* Whether a sample could come from a working model: no NaN, no +inf, and not all one value. */

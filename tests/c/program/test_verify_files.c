@@ -8,7 +8,7 @@
 #include "support/testing.h"
 #include "support/tiny_model.h"
 #include "verify/document.h"
-#include "verify/sha256.h"
+#include "verify/model_hashes.h"
 
 static const document_format FORMAT = {"keel-example", 2};
 
@@ -136,6 +136,23 @@ static void files_hash_as_the_standard_says(void **state) {
     assert_int_equal(sha256_of_file(".", &hash, &size, &error), KEEL_BAD_FILE);
 }
 
+/* The expected value is from the sha256sum pipeline in docs/receipts.md. */
+static void a_split_gguf_model_has_one_hash_however_it_is_named(void **state) {
+    (void)state;
+    static const char *const names[] = {"m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "."};
+    put(names[0], "a");
+    put(names[1], "b");
+    put("mmproj.gguf", "c");
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        keel_error error;
+        model_hashes hashes;
+        assert_ok(model_hashes_read(names[i], &hashes, &error));
+        assert_string_equal(hashes.weights.text,
+                            "e31b611bfa25cad7df113c6721feec788606f694069ced6d3d3f738a89d14e2a");
+        model_hashes_free(&hashes);
+    }
+}
+
 #define IN_A_FOLDER(test) cmocka_unit_test_setup_teardown(test, enter_new_folder, remove_folder)
 
 int main(void) {
@@ -146,6 +163,7 @@ int main(void) {
         IN_A_FOLDER(a_document_reads_back),
         IN_A_FOLDER(a_bad_document_is_refused_with_its_cause),
         IN_A_FOLDER(files_hash_as_the_standard_says),
+        IN_A_FOLDER(a_split_gguf_model_has_one_hash_however_it_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
