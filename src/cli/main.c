@@ -36,7 +36,9 @@ static void print_help(FILE *stream) {
     for (const command *entry = commands; entry->name; entry++) {
         fprintf(stream, "  %-10s%s\n", entry->name, entry->summary);
     }
-    fputs("\nMODEL is a folder or a Hugging Face name. For example:\n\n"
+    fputs("\nMODEL is a folder, a GGUF file or a Hugging Face name (org/name, or org/name:Q4_K_M "
+          "for\n"
+          "GGUF). For example:\n\n"
           "  keel run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\"\n\n"
           "'keel COMMAND --help' describes a command, and 'keel --version' gives the version.\n",
           stream);

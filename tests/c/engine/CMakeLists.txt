@@ -32,13 +32,16 @@ if(KEEL_SANITIZE)
   set(fewer_rounds --rounds 2)
 else()
   add_test(NAME test_no_drift_hopper COMMAND test_no_drift --numerics hopper --rounds 1)
-  set_tests_properties(test_no_drift_hopper PROPERTIES TIMEOUT 300)
+  add_test(NAME test_no_drift_quantized COMMAND test_no_drift --quantized)
+  set_tests_properties(test_no_drift_hopper test_no_drift_quantized PROPERTIES TIMEOUT 300)
 endif()
 keel_add_test(test_no_drift SOURCES workload.c LIBRARIES engine_harness ARGUMENTS ${fewer_rounds})
 foreach(numerics portable hopper)
   add_test(NAME test_no_drift_cuda_${numerics}
     COMMAND test_no_drift --device cuda --numerics ${numerics})
-  set_tests_properties(test_no_drift_cuda_${numerics}
+  add_test(NAME test_no_drift_cuda_${numerics}_quantized
+    COMMAND test_no_drift --device cuda --numerics ${numerics} --quantized)
+  set_tests_properties(test_no_drift_cuda_${numerics} test_no_drift_cuda_${numerics}_quantized
     PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 LABELS gpu)
 endforeach()
 

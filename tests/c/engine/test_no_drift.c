@@ -1,7 +1,7 @@
 /* The promise: under any schedule, a request gives the bits of its solo run.
  *
  *   test_no_drift [--device D] [--numerics P] [--seed S] [--first F] [--rounds R] [--crowd N]
- *                 [--model FOLDER]
+ *                 [--quantized] [--model FOLDER]
  *
  * Each round takes the next tiny model, runs a fresh mix of requests alone on the CPU, and then
  * throws the mix at several schedules on the device. With --model, every round uses that model and
@@ -46,11 +46,22 @@ static const shape SHAPES[] = {
     {"qwen3", TINY_EVERY_TYPE, 2, 256, 256, 4, 2, 64, 130, false, 0},
 };
 
-enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 11, NEVER = -1 };
+/* With --quantized, these take their place. Only rows of 256 take K-quants. */
+static const shape QUANTIZED_SHAPES[] = {
+    {"qwen3_5_moe", TINY_EVERY_TYPE, 2, 32, 32, 2, 1, 16, 71, true, 16},
+    {"llama", TINY_EVERY_TYPE, 1, 256, 32, 2, 1, 16, 67, false, 0},
+    {"qwen3", KL_Q4_K, 1, 256, 256, 2, 1, 128, 131, true, 0},
+    {"qwen2", KL_Q8_0, 2, 96, 160, 6, 2, 64, 211, true, 0},
+    {"qwen3_moe", KL_Q6_K, 1, 256, 256, 4, 2, 64, 101, false, 0},
+    {"llama", TINY_EVERY_TYPE, 3, 256, 512, 4, 1, 64, 517, false, 0},
+    {"qwen3_5", KL_Q5_K, 2, 256, 256, 1, 1, 256, 300, true, 128},
+};
+
+enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 11, SMALL_QUANTIZED_SHAPES = 2, NEVER = -1 };
 
 typedef struct trial {
     const char *device, *numerics, *model_folder;
-    bool on_gpu;
+    bool on_gpu, quantized;
     uint64_t seed, random;
     int32_t first_round, rounds, crowd;
 
@@ -368,13 +379,18 @@ static test_model open_shape(const shape *sizes, uint64_t seed) {
     model.tied = sizes->tied;
     model.seed = seed;
     if (sizes->state_size) model.key_size = model.value_size = sizes->state_size;
+    if (kl_dtype_is_quantized(sizes->dtype)) {
+        model.expert_size = model.shared_expert_size = sizes->feed_forward;
+    }
     return open_model(tiny_model_write(&model));
 }
 
 static void run_tiny_round(trial *test, int32_t round) {
-    const shape *sizes = &SHAPES[(size_t)round % KL_COUNT(SHAPES)];
+    const shape *sizes = test->quantized
+                             ? &QUANTIZED_SHAPES[(size_t)round % KL_COUNT(QUANTIZED_SHAPES)]
+                             : &SHAPES[(size_t)round % KL_COUNT(SHAPES)];
     print_message("  %s in %s, with %d heads of %d over %d\n", sizes->family,
-                  sizes->dtype < KL_DTYPE_COUNT ? kl_dtype_name(sizes->dtype) : "all types",
+                  sizes->dtype == TINY_EVERY_TYPE ? "mixed types" : kl_dtype_name(sizes->dtype),
                   sizes->heads, sizes->head_size, sizes->kv_heads);
     test_model tiny = open_shape(sizes, test_random(&test->random));
     run_round(test, tiny.model, round);
@@ -424,10 +440,15 @@ static bool device_is_missing(const trial *test) {
 
 static bool parse_arguments(trial *test, int argc, char **argv) {
     static const struct option flags[] = {
-        {"device", required_argument, NULL, 'd'}, {"numerics", required_argument, NULL, 'n'},
-        {"seed", required_argument, NULL, 's'},   {"first", required_argument, NULL, 'f'},
-        {"rounds", required_argument, NULL, 'r'}, {"crowd", required_argument, NULL, 'c'},
-        {"model", required_argument, NULL, 'm'},  {0},
+        {"device", required_argument, NULL, 'd'},
+        {"numerics", required_argument, NULL, 'n'},
+        {"seed", required_argument, NULL, 's'},
+        {"first", required_argument, NULL, 'f'},
+        {"rounds", required_argument, NULL, 'r'},
+        {"crowd", required_argument, NULL, 'c'},
+        {"model", required_argument, NULL, 'm'},
+        {"quantized", no_argument, NULL, 'q'},
+        {0},
     };
     for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1;) {
         switch (flag) {
@@ -438,10 +459,14 @@ static bool parse_arguments(trial *test, int argc, char **argv) {
         case 'r': test->rounds = (int32_t)strtol(optarg, NULL, 10); break;
         case 'c': test->crowd = (int32_t)strtol(optarg, NULL, 10); break;
         case 'm': test->model_folder = optarg; break;
+        case 'q': test->quantized = true; break;
         default: return false;
         }
     }
     test->on_gpu = strcmp(test->device, "cpu") != 0;
+    if (!test->rounds && test->quantized) {
+        test->rounds = test->on_gpu ? (int32_t)KL_COUNT(QUANTIZED_SHAPES) : SMALL_QUANTIZED_SHAPES;
+    }
     if (!test->rounds) test->rounds = test->on_gpu ? (int32_t)KL_COUNT(SHAPES) : SMALL_SHAPES;
     if (!test->crowd) test->crowd = test->on_gpu ? GPU_CROWD : CPU_CROWD;
     return optind == argc && test->first_round >= 0 && test->rounds > 0 && test->crowd > 0 &&
@@ -452,7 +477,7 @@ int main(int argc, char **argv) {
     trial test = {.device = "cpu", .numerics = "portable", .seed = 1};
     if (!parse_arguments(&test, argc, argv)) {
         fprintf(stderr, "usage: test_no_drift [--device D] [--numerics P] [--seed S] [--first F] "
-                        "[--rounds R] [--crowd N] [--model FOLDER]\n");
+                        "[--rounds R] [--crowd N] [--quantized] [--model FOLDER]\n");
         return 2;
     }
     if (test.on_gpu && device_is_missing(&test)) return TEST_SKIPPED;
