@@ -190,6 +190,16 @@ def convert_tensors(config, weights):
         yield gguf_name(config, name), values[row_order(config, name, len(values))]
 
 
+def set_keys(out, keys):
+    """Overrides metadata. None removes a key, and a whole number is stored as llama.cpp expects."""
+    for key, value in keys.items():
+        out.kv_data[0].pop(key, None)
+        if type(value) is int:
+            out.add_uint32(key, value)
+        elif value is not None:
+            out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
 def finish(out):
     out.write_header_to_file()
     out.write_kv_data_to_file()

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import gguf_checkpoints
 import gguf_convert
 from llama_cpp import LlamaCpp
 
@@ -21,7 +22,11 @@ class Shelf:
 
     @classmethod
     def open(cls, build):
-        folder = build / "gguf" / recipe_digest(__file__, gguf_convert.__file__)
+        folder = (
+            build
+            / "gguf"
+            / recipe_digest(__file__, gguf_convert.__file__, gguf_checkpoints.__file__)
+        )
         if not folder.exists():
             shutil.rmtree(folder.parent, ignore_errors=True)
             folder.mkdir(parents=True)
@@ -34,6 +39,13 @@ class Shelf:
             write(partial)
             partial.rename(path)
         return path
+
+    def tiny_checkpoint(self, name):
+        """The folder of a model in gguf_checkpoints.CASES."""
+        return self.keep(name, lambda folder: gguf_checkpoints.write(name, folder))
+
+    def tiny_gguf(self, name, kind="BF16", *flags):
+        return self.gguf(name, self.tiny_checkpoint(name), kind, "qwen2", *flags)
 
     def gguf(self, name, checkpoint, kind, pre, *flags):
         """The checkpoint in a float type, or in a mix that llama-quantize makes with `flags`."""
