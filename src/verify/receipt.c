@@ -149,6 +149,7 @@ void receipt_add_runtime(receipt *self, const keel_runtime_info *runtime,
                           runtime->threads));
     receipt_add_libraries(self, NULL);
     if (!options) return;
+    if (options->expand_weights) receipt_mark_diagnostic(self, "the weights are expanded");
     if (options->enforce_eager) receipt_mark_diagnostic(self, "graphs are off");
     if (options->disable_prefix_caching) receipt_mark_diagnostic(self, "prefix caching is off");
     if (options->cpu_isa && strcmp(options->cpu_isa, "scalar") == 0) {
