@@ -210,8 +210,7 @@ static void add_segment(kl_step_loop *loop, const kl_chunk *chunk) {
     for (int32_t i = 0; i < chunk->row_count; i++) add_row(loop, choice, chunk->first_position + i);
 }
 
-/* All wait for one that needs the host, since sitting out every other step would halve its speed.
- */
+/* All wait for one that needs the host, whose speed would halve if it sat out such steps. */
 static bool can_plan_ahead_of(const kl_step_loop *loop, const kl_flight *flight) {
     const int32_t readouts = flight->step.readout_count;
     return !flight->needs_host && readouts > 0 && readouts <= loop->backend->carried_readouts &&

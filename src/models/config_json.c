@@ -1,5 +1,8 @@
 #include "models/config_json.h"
 
+#include <stdio.h>
+#include <string.h>
+
 #include "base/file.h"
 #include "base/sizes.h"
 #include "models/family.h"
@@ -12,6 +15,14 @@ static keel_status refuse_architecture(const kl_fields *fields, const char *key)
     kl_family_list(names, sizeof names);
     return kl_field_fail(fields, KEEL_UNSUPPORTED, key,
                          "Keel runs causal language models of the types %s, " TRY_INSTEAD, names);
+}
+
+/* Whether `name` is the family's class without its head, as Qwen3Model is for Qwen3ForCausalLM. */
+static bool is_body_class(const json_t *name, const kl_family *family) {
+    char body[64];
+    const int stem = (int)(strlen(family->class_name) - strlen("ForCausalLM"));
+    snprintf(body, sizeof body, "%.*sModel", stem, family->class_name);
+    return kl_is_string(name, body);
 }
 
 /* The type picks the family, as in transformers. The classes tell a language model from a reward
@@ -27,7 +38,7 @@ static keel_status read_family(kl_config *config, const kl_fields *fields) {
     const json_t *classes = kl_field(fields, "architectures");
     for (size_t i = 0; i < json_array_size(classes); i++) {
         const json_t *name = json_array_get(classes, i);
-        if (kl_is_string(name, family->class_name)) return KEEL_OK;
+        if (kl_is_string(name, family->class_name) || is_body_class(name, family)) return KEEL_OK;
         if (family->text_name && kl_is_string(name, family->multimodal_class_name)) return KEEL_OK;
     }
     return json_array_size(classes) ? refuse_architecture(fields, "architectures") : KEEL_OK;

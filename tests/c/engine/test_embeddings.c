@@ -32,7 +32,8 @@ static vector answer(keel_engine *engine, keel_request *request) {
     vector result = {.size = event->embedding_size,
                      .cached_tokens = event->cached_tokens,
                      .status = event->error ? event->error->status : KEEL_OK};
-    for (int32_t i = 0; i < result.size; i++) result.values[i] = event->embedding[i];
+    if (event->embedding)
+        memcpy(result.values, event->embedding, (size_t)result.size * sizeof(float));
     keel_request_release(request);
     return result;
 }
