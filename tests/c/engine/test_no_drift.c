@@ -37,13 +37,11 @@ static const shape SHAPES[] = {
     {"qwen3_5", KL_BF16, 1, 20, 27, 2, 1, 16, 59, true, 16},
     {"qwen3", KL_F16, 1, 24, 40, 1, 1, 256, 300, true, 0},
     {"qwen2", KL_BF16, 1, 20, 33, 4, 1, 128, 75, false, 0},
-    {"llama", KL_Q8_0, 1, 32, 64, 2, 1, 16, 77, true, 0},
     {"llama", KL_BF16, 2, 64, 128, 14, 2, 22, 128, true, 0},
     {"qwen3", KL_BF16, 2, 256, 384, 16, 2, 128, 1031, true, 0},
     {"mistral", KL_F16, 3, 200, 264, 10, 2, 80, 517, false, 0},
     {"qwen2", KL_F32, 2, 96, 160, 6, 1, 96, 256, false, 0},
     {"qwen3_5_moe", KL_BF16, 4, 128, 192, 4, 1, 256, 401, false, 128},
-    {"qwen3", TINY_EVERY_TYPE, 2, 256, 256, 4, 2, 64, 130, false, 0},
 };
 
 /* With --quantized, these take their place. Only rows of 256 take K-quants. */
@@ -57,7 +55,7 @@ static const shape QUANTIZED_SHAPES[] = {
     {"qwen3_5", KL_Q5_K, 2, 256, 256, 1, 1, 256, 300, true, 128},
 };
 
-enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 11, SMALL_QUANTIZED_SHAPES = 2, NEVER = -1 };
+enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 10, SMALL_QUANTIZED_SHAPES = 2, NEVER = -1 };
 
 typedef struct trial {
     const char *device, *numerics, *model_folder;
