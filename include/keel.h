@@ -523,10 +523,11 @@ typedef struct keel_op {
     bool head;    /* it multiplied by the model's head, and its output is the returned logits */
     bool unfused; /* it ran apart from its neighbours only because of `every_output` */
 
-    const char *weight;        /* its name in the file, or NULL if the op has none */
+    const char *weight;        /* its name in the file (of experts, the first's), or NULL */
     const char *stored_type;   /* in the file */
     const char *computed_type; /* as the kernel read it */
     int32_t weight_rows, weight_columns;
+    const char *norm, *bias; /* the names of the vectors that go with the weight, or NULL */
 
     const keel_row *rows; /* a backend may leave out rows on which no wanted logits depend */
     size_t row_count;

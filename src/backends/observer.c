@@ -61,12 +61,27 @@ static bool is_head(const kl_observer *observer, const kl_op_report *report) {
            became_the_logits(report);
 }
 
-static void describe_weight(keel_op *record, const kl_op_report *report) {
-    const kl_tensor *weight = report->op->weight;
+static const kl_tensor *origin_of(const kl_plan *plan, const float *vector) {
+    const kl_vector_origin *origin = vector ? plan->origins : NULL;
+    while (origin && origin->values != vector) origin = origin->next;
+    return origin ? origin->tensor : NULL;
+}
+
+static const char *name_of(const kl_tensor *tensor) {
+    return tensor ? tensor->name : NULL;
+}
+
+/* An op with no matrix may have a vector, which every kernel reads in f32. */
+static void describe_weights(keel_op *record, const kl_plan *plan, const kl_op_report *report) {
+    const kl_op *op = report->op;
+    const float *vector = op->gain ? op->gain : op->taps ? op->taps : op->decay_rates;
+    const kl_tensor *weight = op->weight ? op->weight : origin_of(plan, vector);
     if (!weight) return;
+    record->norm = op->weight ? name_of(origin_of(plan, op->gain)) : NULL;
+    record->bias = name_of(origin_of(plan, op->bias));
     record->weight = weight->name;
     record->stored_type = kl_dtype_name(kl_tensor_as_stored(weight)->dtype);
-    record->computed_type = kl_dtype_name(report->weight_type);
+    record->computed_type = kl_dtype_name(op->weight ? report->weight_type : KL_F32);
     record->weight_rows = weight->rows;
     record->weight_columns = weight->columns;
 }
@@ -103,7 +118,7 @@ void kl_observer_report(kl_observer *observer, const kl_op_report *report) {
                       .input_count = (size_t)kl_op_input_count(observer->plan, op),
                       .outputs = output_list,
                       .output_count = (size_t)kl_op_output_count(op)};
-    describe_weight(&record, report);
+    describe_weights(&record, observer->plan, report);
     for (int32_t row = 0; row < report->row_count; row++) {
         observer->op_rows[row] =
             observer->step_rows[report->readouts ? report->readouts[row].row : row];

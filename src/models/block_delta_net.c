@@ -12,7 +12,7 @@ static const float *bind_taps(kl_builder *builder, const kl_recurrent_shape *sha
     const size_t channels = (size_t)kl_recurrent_channels(shape), count = (size_t)shape->taps;
     const kl_tensor *stored =
         kl_bind_rows(builder, "linear_attn.conv1d", "weight", (int32_t)channels, shape->taps);
-    float *taps = kl_builder_allocate(builder, count * channels * sizeof *taps);
+    float *taps = kl_builder_vector_for(builder, stored, count * channels);
     for (size_t channel = 0; taps && channel < channels; channel++) {
         float row[KL_MAX_TAPS];
         kl_reference_widen(row, stored, (int32_t)channel, 0, shape->taps);

@@ -121,9 +121,18 @@ const kl_tensor *kl_bind_rows(kl_builder *builder, const char *module, const cha
     return bind_tensor(builder, module, part, ANY_RANK, rows, columns);
 }
 
+float *kl_builder_vector_for(kl_builder *builder, const kl_tensor *tensor, size_t length) {
+    float *values = kl_builder_allocate(builder, length * sizeof *values);
+    kl_vector_origin *origin = kl_builder_allocate(builder, sizeof *origin);
+    if (!origin) return NULL;
+    *origin = (kl_vector_origin){values, tensor, builder->plan->origins};
+    builder->plan->origins = origin;
+    return values;
+}
+
 float *kl_bind_vector(kl_builder *builder, const char *module, const char *part, int32_t length) {
     const kl_tensor *tensor = bind_tensor(builder, module, part, 1, 1, length);
-    float *values = kl_builder_allocate(builder, (size_t)length * sizeof *values);
+    float *values = kl_builder_vector_for(builder, tensor, (size_t)length);
     if (values) kl_reference_widen(values, tensor, 0, 0, length);
     return values;
 }

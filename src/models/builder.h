@@ -61,6 +61,9 @@ void kl_builder_refuse(kl_builder *builder, const kl_tensor *tensor, const char 
 /* Memory that lives as long as the plan. */
 void *kl_builder_allocate(kl_builder *builder, size_t bytes);
 
+/* The same for floats that the caller makes from a tensor, whose name a trace then gives. */
+float *kl_builder_vector_for(kl_builder *builder, const kl_tensor *tensor, size_t length);
+
 /* The buffer with this role and width, which every layer uses in turn. `role` is borrowed. */
 int32_t kl_builder_buffer(kl_builder *builder, const char *role, int32_t width);
 

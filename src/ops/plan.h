@@ -103,6 +103,13 @@ typedef struct kl_rotary {
     float frequencies[KL_MAX_HEAD_SIZE / 2]; /* radians a position, each at most 1 */
 } kl_rotary;
 
+/* The tensor that a gain, a bias or another of the ops' vectors was made from, for a trace. */
+typedef struct kl_vector_origin {
+    const float *values;
+    const kl_tensor *tensor;
+    const struct kl_vector_origin *next;
+} kl_vector_origin;
+
 /* The first op is the EMBED. The last is the head: a MATMUL whose output is the logits, and which
  * runs only for rows with a readout. The plan owns `ops` but nothing that they point to. */
 typedef struct kl_plan {
@@ -113,6 +120,7 @@ typedef struct kl_plan {
     kl_recurrent_shape recurrent;
     kl_expert_shape experts;
     kl_rotary rotary;
+    const kl_vector_origin *origins;
 } kl_plan;
 
 static inline const kl_op *kl_plan_head(const kl_plan *plan) {
