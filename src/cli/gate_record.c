@@ -71,8 +71,6 @@ static int record(gate_command *run, const char *prompts, anchor *cases) {
     }
     const keel_runtime_info *runtime = keel_engine_get_info(engine);
     const openai_service service = case_service(setting->model, engine);
-    receipt_add_runtime(setting->receipt, runtime, &setting->options);
-    if (runtime->notice) report("%s", runtime->notice);
     int status = prompts ? read_prompts_file(prompts, &service, cases)
                          : reuse_requests(&run->expected, &service, cases);
     if (status == EXIT_OK) {

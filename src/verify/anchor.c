@@ -82,14 +82,24 @@ bool anchor_compare_models(const json_t *a, const json_t *b, const char *const o
     return same;
 }
 
+typedef struct profile_words {
+    char text[96];
+} profile_words;
+
+static profile_words describe_profile(const json_t *object) {
+    profile_words words;
+    snprintf(words.text, sizeof words.text, "%.32s v%lld%s", document_text(object, "numerics"),
+             document_integer(object, "numerics_version"),
+             json_is_true(json_object_get(object, "dequantized")) ? " on expanded weights" : "");
+    return words;
+}
+
 bool anchor_compare_profiles(const json_t *a, const json_t *b, const char *const owners[2],
                              buffer *text) {
-    const char *names[] = {document_text(a, "numerics"), document_text(b, "numerics")};
-    const json_int_t versions[] = {document_integer(a, "numerics_version"),
-                                   document_integer(b, "numerics_version")};
-    if (strcmp(names[0], names[1]) == 0 && versions[0] == versions[1]) return true;
-    buffer_format(text, "The profile differs: %s is %s v%lld, and %s is %s v%lld.\n", owners[0],
-                  names[0], versions[0], owners[1], names[1], versions[1]);
+    const profile_words first = describe_profile(a), second = describe_profile(b);
+    if (strcmp(first.text, second.text) == 0) return true;
+    buffer_format(text, "The profile differs: %s is %s, and %s is %s.\n", owners[0], first.text,
+                  owners[1], second.text);
     return false;
 }
 

@@ -47,14 +47,13 @@ static void force_differing(const gate_state *state, size_t pass, const openai_s
     case_run_all(service, jobs, count);
 }
 
-static void note_runtime(gate_state *state, const keel_runtime_info *runtime) {
-    const gate_setting *setting = state->setting;
-    state->runtime =
-        json_pack("{so ss so ss si}", "model", model_hashes_json(setting->hashes), "device",
-                  runtime->device, "device_name", document_string(runtime->device_name), "numerics",
-                  runtime->numerics, "numerics_version", runtime->numerics_version);
+json_t *gate_note_runtime(const gate_setting *setting, const keel_runtime_info *runtime) {
     receipt_add_runtime(setting->receipt, runtime, &setting->options);
     if (runtime->notice) setting->report("%s", runtime->notice);
+    return json_pack("{so ss si sb ss so}", "model", model_hashes_json(setting->hashes), "numerics",
+                     runtime->numerics, "numerics_version", runtime->numerics_version,
+                     "dequantized", runtime->dequantized, "device", runtime->device, "device_name",
+                     document_string(runtime->device_name));
 }
 
 static keel_status run_pass(gate_state *state, size_t pass, keel_options options, case_job *jobs,
@@ -64,7 +63,7 @@ static keel_status run_pass(gate_state *state, size_t pass, keel_options options
     VERIFY_TRY(keel_engine_create(setting->model, &options, &engine, error));
     const keel_runtime_info *runtime = keel_engine_get_info(engine);
     state->passes[pass] = (gate_pass){options, runtime->block_size, runtime->max_model_len};
-    if (pass == AS_GIVEN) note_runtime(state, runtime);
+    if (pass == AS_GIVEN) state->runtime = gate_note_runtime(setting, runtime);
     setting->report("running %zu case%s on %s, in pages of %d tokens", state->count,
                     state->count == 1 ? "" : "s", runtime->device, runtime->block_size);
     const openai_service service = case_service(setting->model, engine);

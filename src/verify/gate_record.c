@@ -41,16 +41,16 @@ static keel_status run_cases(const openai_service *service, anchor *cases, keel_
 
 keel_status gate_record(const gate_setting *setting, keel_engine *engine, anchor *cases,
                         keel_error *error) {
-    const openai_service service = case_service(setting->model, engine);
-    VERIFY_TRY(run_cases(&service, cases, error));
-    const keel_runtime_info *runtime = keel_engine_get_info(engine);
-    json_t *members = json_pack(
-        "{so ss si s{ss ss? ss so} s[]}", "model", model_hashes_json(setting->hashes), "numerics",
-        runtime->numerics, "numerics_version", runtime->numerics_version, "recorded", "keel",
-        keel_version(), "commit", source_commit[0] ? source_commit : NULL, "device",
-        runtime->device, "device_name", document_string(runtime->device_name), "replaces");
+    json_t *runtime = gate_note_runtime(setting, keel_engine_get_info(engine));
+    json_t *origin = json_pack("{ss ss? s[]}", "keel", keel_version(), "commit",
+                               source_commit[0] ? source_commit : NULL, "replaces");
     cases->document = document_new(ANCHOR_FORMAT);
-    return json_object_update_new(cases->document, members) ? VERIFY_FAIL_MEMORY(error) : KEEL_OK;
+    const bool has_runtime = json_object_update_new(cases->document, runtime) == 0;
+    if (json_object_update_new(cases->document, origin) != 0 || !has_runtime) {
+        return VERIFY_FAIL_MEMORY(error);
+    }
+    const openai_service service = case_service(setting->model, engine);
+    return run_cases(&service, cases, error);
 }
 
 bool gate_oracle_agrees(const gate_setting *setting, const anchor *recorded, buffer *text) {

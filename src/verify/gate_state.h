@@ -37,7 +37,7 @@ typedef struct gate_departure {
 typedef struct gate_state {
     const gate_setting *setting;
     const anchor *expected;
-    json_t *runtime; /* {"model", "device", "device_name", "numerics", "numerics_version"} */
+    json_t *runtime; /* from gate_note_runtime */
     gate_pass passes[GATE_PASSES];
     gate_case *cases;
     size_t count;
@@ -52,6 +52,10 @@ static inline float gate_tolerance(const gate_setting *setting, const char *nume
     return setting->tolerance < 0 ? oracle_default_tolerance(setting->model, numerics)
                                   : setting->tolerance;
 }
+
+/* Tells the user and the receipt of the device. Gives a new object with the model's hashes, the
+ * profile and the device, as an anchor holds them. */
+json_t *gate_note_runtime(const gate_setting *setting, const keel_runtime_info *runtime);
 
 /* Runs the cases that differ on the CPU reference, until the device departs from it at some op. A
  * reference that cannot run is reported, and leaves the cases as they were. */

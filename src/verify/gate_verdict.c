@@ -75,6 +75,9 @@ bool gate_judge_artifacts(gate_state *state) {
     if (document && !anchor_compare_profiles(state->runtime, document, owners, &state->evidence)) {
         buffer_text(&state->next, "Check again with --numerics");
         write_shell_word(&state->next, document_text(document, "numerics"));
+        if (json_is_true(json_object_get(document, "dequantized"))) {
+            buffer_text(&state->next, " --expand-weights");
+        }
         buffer_text(&state->next, ", on a release that has the anchor's version of it.\n");
     }
     if (!is_model_of(state, state->setting->oracle, "the oracle's")) suggest_oracle(state);
@@ -301,7 +304,7 @@ static bool name_what_is_missing(gate_state *state) {
     }
     buffer_format(&state->evidence, "Within %g nat, the oracle does not decide between them.\n",
                   (double)tolerance_of(state));
-    const json_t *recorded = json_object_get(state->expected->document, "recorded");
+    const json_t *recorded = state->expected->document;
     if (!recorded) {
         buffer_text(&state->next, "Check again with a smaller --tolerance.\n");
         return true;

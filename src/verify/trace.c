@@ -86,10 +86,11 @@ static json_t *new_output(recorder *self, const keel_op *op, size_t index, bool 
 static json_t *new_entry(recorder *self, const keel_op *op, bool is_later) {
     json_t *shape = op->weight ? json_pack("[ii]", op->weight_rows, op->weight_columns) : NULL;
     json_t *entry =
-        json_pack("{ss ss ss ss sb sb so ss? ss? so? si si s[] s[]}", "name", op->name, "kind",
-                  op->kind, "kernel", op->kernel, "device", op->device, "head", op->head, "unfused",
-                  op->unfused, "weight", document_string(op->weight), "stored_type",
+        json_pack("{ss ss ss ss sb sb so ss? ss? so? so so si si s[] s[]}", "name", op->name,
+                  "kind", op->kind, "kernel", op->kernel, "device", op->device, "head", op->head,
+                  "unfused", op->unfused, "weight", document_string(op->weight), "stored_type",
                   op->stored_type, "computed_type", op->computed_type, "weight_shape", shape,
+                  "norm", document_string(op->norm), "bias", document_string(op->bias),
                   "first_position", op->rows->position, "rows", 0, "input_widths", "outputs");
     for (size_t i = 0; i < op->input_count; i++) {
         append(self, entry, "input_widths", json_integer(op->input_widths[i]));
@@ -212,6 +213,7 @@ static void start_document(recorder *self, const keel_runtime_info *runtime,
     set(self, document, "device_name", document_string(runtime->device_name));
     set(self, document, "numerics", json_string(runtime->numerics));
     set(self, document, "numerics_version", json_integer(runtime->numerics_version));
+    set(self, document, "dequantized", json_boolean(runtime->dequantized));
     set(self, document, "token_ids", document_ids(request->tokens, request->count));
     set(self, document, "ops", json_array());
     self->ops = json_object_get(document, "ops");

@@ -26,7 +26,10 @@ static bool is_coarse(const trace *traced) {
 }
 
 static double default_tolerance(const trace traces[2]) {
-    if (agree_on(traces, "numerics") && agree_on(traces, "numerics_version")) return 0;
+    if (agree_on(traces, "numerics") && agree_on(traces, "numerics_version") &&
+        agree_on(traces, "dequantized")) {
+        return 0;
+    }
     return is_coarse(&traces[0]) || is_coarse(&traces[1]) ? COARSE_TOLERANCE : FINE_TOLERANCE;
 }
 
