@@ -1,6 +1,8 @@
 /* keel gate record and keel gate replace. */
+#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "cli/batch_job.h"
 #include "cli/gate.h"
@@ -94,11 +96,15 @@ static int save(gate_command *run, const anchor *cases, const char *path, output
 
 /* ---- record ---- */
 
-/* Saves the user a long run that could not be written. */
-static int check_writable(const char *path, output_mode mode) {
+/* Saves the user the wait for a model before a mistyped name is noticed. `prompts` may be NULL. */
+static int check_paths(const char *prompts, const char *anchor_path, output_mode mode) {
+    if (prompts && strcmp(prompts, "-") != 0 && access(prompts, R_OK) != 0) {
+        report("cannot open %s: %s", prompts, strerror(errno));
+        return EXIT_BAD_INPUT;
+    }
     output_file file;
     keel_error error;
-    if (output_open(&file, path, mode, &error) != KEEL_OK) return report_error(&error);
+    if (output_open(&file, anchor_path, mode, &error) != KEEL_OK) return report_error(&error);
     output_abandon(&file);
     return EXIT_OK;
 }
@@ -122,7 +128,7 @@ int command_gate_record(int argc, char **argv) {
     parse_arguments(&syntax, argc, argv, operands);
     anchor cases = {0};
     int status = evidence_begin(&run.evidence, syntax.name, argc, argv);
-    if (status == EXIT_OK) status = check_writable(operands[2], OUTPUT_NEW);
+    if (status == EXIT_OK) status = check_paths(operands[1], operands[2], OUTPUT_NEW);
     if (status == EXIT_OK) status = gate_command_load(&run, operands[0], NULL);
     if (status == EXIT_OK) status = record(&run, operands[1], &cases);
     if (status == EXIT_OK) status = save(&run, &cases, operands[2], OUTPUT_NEW);
@@ -150,8 +156,7 @@ static int replace(gate_command *run, const char *prompts, anchor *cases) {
         report("%s holds another engine's tokens, which Keel does not replace", old->path);
         return EXIT_BAD_INPUT;
     }
-    int status = check_writable(old->path, OUTPUT_REPLACE);
-    if (status == EXIT_OK) status = record(run, prompts, cases);
+    int status = record(run, prompts, cases);
     if (status == EXIT_OK) status = ask_oracle(run, cases);
     if (status != EXIT_OK) return status;
     keel_error error;
@@ -185,6 +190,7 @@ int command_gate_replace(int argc, char **argv) {
     }
     anchor cases = {0};
     int status = evidence_begin(&run.evidence, syntax.name, argc, argv);
+    if (status == EXIT_OK) status = check_paths(operands[1], operands[2], OUTPUT_REPLACE);
     if (status == EXIT_OK) status = gate_command_load(&run, operands[0], operands[2]);
     if (status == EXIT_OK) status = replace(&run, operands[1], &cases);
     anchor_free(&cases);

@@ -83,7 +83,7 @@ size_t first_difference(const buffer *a, const buffer *b);
 bool find_logprob(const scored_token *scores, int32_t token, float *logprob);
 
 /* Each writes a line for whatever differs, and returns whether nothing does. The first takes two
- * results of model_hashes_json, and the second two objects with "numerics" and "numerics_version".
+ * results of model_hashes_json, and the second two objects with an anchor's profile.
  * `owners` are such as "the anchor's". */
 bool anchor_compare_models(const json_t *a, const json_t *b, const char *const owners[2],
                            buffer *text);

@@ -23,13 +23,22 @@ static void suggest_trace(gate_state *state, const char *program, const buffer *
     for (size_t i = 0; i < position; i++) buffer_format(next, ",%d", token_at(tokens, i)->token);
 }
 
-static void suggest_device_trace(gate_state *state, const buffer *prompt, const buffer *tokens,
-                                 size_t position) {
+static void add_profile_flags(buffer *next, const json_t *runtime) {
+    buffer_text(next, " --numerics");
+    write_shell_word(next, document_text(runtime, "numerics"));
+    if (json_is_true(json_object_get(runtime, "dequantized")))
+        buffer_text(next, " --expand-weights");
+}
+
+static void suggest_device_trace(gate_state *state, size_t pass, const buffer *prompt,
+                                 const buffer *tokens, size_t position) {
+    const char *isa = state->setting->options.cpu_isa;
     buffer_text(&state->next, "See the values:\n");
     suggest_trace(state, "keel", prompt, tokens, position);
-    buffer_format(&state->next, " --device %s --numerics %s -o device.npz\n",
-                  document_text(state->runtime, "device"),
-                  document_text(state->runtime, "numerics"));
+    add_profile_flags(&state->next, state->runtime);
+    if (isa) buffer_format(&state->next, " --cpu-isa %s", isa);
+    buffer_format(&state->next, " --device %s --block-size %d -o device.npz\n",
+                  document_text(state->runtime, "device"), state->passes[pass].block_size);
 }
 
 static void suggest_oracle(gate_state *state) {
@@ -73,11 +82,8 @@ bool gate_judge_artifacts(gate_state *state) {
         buffer_text(&state->next, "Check the model that the anchor was made with.\n");
     }
     if (document && !anchor_compare_profiles(state->runtime, document, owners, &state->evidence)) {
-        buffer_text(&state->next, "Check again with --numerics");
-        write_shell_word(&state->next, document_text(document, "numerics"));
-        if (json_is_true(json_object_get(document, "dequantized"))) {
-            buffer_text(&state->next, " --expand-weights");
-        }
+        buffer_text(&state->next, "Check again with");
+        add_profile_flags(&state->next, document);
         buffer_text(&state->next, ", on a release that has the anchor's version of it.\n");
     }
     if (!is_model_of(state, state->setting->oracle, "the oracle's")) suggest_oracle(state);
@@ -122,9 +128,12 @@ static bool departs_from_reference(gate_state *state) {
         buffer_text(&state->next, "Compare the model's files with their source.\n");
     } else if (document_text(departure->op, "kernel")[0]) {
         const gate_case *one = &state->cases[departure->case_index];
-        suggest_device_trace(state, &one->expected->prompt, &one->runs[departure->pass].free.tokens,
+        const buffer *tokens = &one->runs[departure->pass].free.tokens;
+        suggest_device_trace(state, departure->pass, &one->expected->prompt, tokens,
                              departure->position);
-        buffer_text(&state->next, "  the same with --device cpu --cpu-isa scalar -o reference.npz\n"
+        suggest_trace(state, "keel", &one->expected->prompt, tokens, departure->position);
+        add_profile_flags(&state->next, state->runtime);
+        buffer_text(&state->next, " --device cpu --cpu-isa scalar -o reference.npz\n"
                                   "  keel diff device.npz reference.npz\n");
     }
     return true;
@@ -172,7 +181,7 @@ static bool departs_from_oracle(gate_state *state) {
         const oracle_error found = oracle_compare(state->setting->oracle, prompt, tokens);
         if (found.nats <= tolerance) continue;
         oracle_describe(&state->evidence, "Keel's", i / 2, &found, tolerance);
-        suggest_device_trace(state, prompt, tokens, found.position);
+        suggest_device_trace(state, AS_GIVEN, prompt, tokens, found.position);
         suggest_trace(state, "python scripts/oracle.py", prompt, tokens, found.position);
         buffer_text(&state->next, " -o oracle.npz\n  keel diff device.npz oracle.npz\n");
         return true;

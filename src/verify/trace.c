@@ -119,8 +119,9 @@ static bool continues(const json_t *entry, const keel_op *op) {
 static json_t *entry_for(recorder *self, const keel_op *op) {
     const size_t count = json_array_size(self->ops);
     size_t after = count;
-    while (after && strcmp(document_text(json_array_get(self->ops, after - 1), "name"), op->name)) {
-        after--;
+    for (; after; after--) {
+        const char *name = document_text(json_array_get(self->ops, after - 1), "name");
+        if (strcmp(name, op->name) == 0) break;
     }
     json_t *entry = after ? json_array_get(self->ops, after - 1) : NULL;
     if (entry && continues(entry, op)) return entry;

@@ -3,6 +3,7 @@ transformers."""
 
 import hashlib
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,7 @@ def faulty(build, model):
 
 
 def test_smollm2_gives_the_committed_anchor(build, smollm2):
-    check(build, smollm2, COMMITTED, "pass", "--threads", 2, "--reference-cases", 1)
+    check(build, smollm2, COMMITTED, "pass", "--reference-cases", 1)
 
 
 def test_an_anchor_holds_what_keel_batch_gives(build, model, anchor):
@@ -223,6 +224,15 @@ def test_a_faulty_kernel_is_named(faulty, model, anchor, monkeypatch, fault, op,
     assert op in report["evidence"]
     assert ("not finite" in report["evidence"]) == (fault == "nan")
     assert first_differences(report)[3:] == [0, 0, 0]
+
+
+def test_the_commands_that_it_suggests_show_the_values(faulty, model, anchor, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEEL_FAULT", "page")
+    monkeypatch.chdir(tmp_path)
+    _, *commands = map(shlex.split, check(faulty, model, anchor, "execution")["next"].splitlines())
+    for (_, *arguments), status in zip(commands, [0, 0, 1], strict=True):
+        text = keel(faulty, *arguments, status=status).stdout
+    assert "First difference: layers.0.attn.attend" in text
 
 
 def test_a_faulty_kernel_outranks_a_near_tie(faulty, model, anchor, tmp_path, monkeypatch):

@@ -6,6 +6,8 @@
 
 #include "backends/cpu/isa.h"
 
+enum { MOST_PAGES = 64, USUAL_PAGE_SIZE = 16 };
+
 static const kl_cpu_kernels *sound;
 static kl_cpu_kernels faulty;
 static kl_cpu_isa faulty_isa;
@@ -31,11 +33,11 @@ static void wrong_head_norm(float *head, const kl_op *op, int32_t head_size) {
 static void attend_to_wrong_page(kl_weighted_sum *parts, const kl_query *queries,
                                  int32_t query_count, const kl_head_cache *cache, int32_t start,
                                  const kl_attention_shape *shape) {
-    int32_t pages[KL_MAX_HEAD_SIZE];
-    for (size_t i = 0; i < sizeof pages / sizeof *pages; i++) pages[i] = cache->pages[0];
+    int32_t pages[MOST_PAGES];
+    for (size_t i = 0; i < MOST_PAGES; i++) pages[i] = cache->pages[0];
     kl_head_cache wrong = *cache;
-    if (cache->page_size < 16) wrong.pages = pages;
-    sound->attend_split(parts, queries, query_count, &wrong, start, shape);
+    if (cache->page_size < USUAL_PAGE_SIZE) wrong.pages = pages;
+    sound->profiles[KL_PORTABLE].attend_split(parts, queries, query_count, &wrong, start, shape);
 }
 
 static void wrong_sample(kl_sample *sample, const float *logits, void *scratch, int32_t vocabulary,
@@ -59,7 +61,7 @@ keel_status __wrap_kl_cpu_isa_choose(const char *name, const kl_cpu_isa **isa, k
     if (is_planted("imprecise")) faulty.swiglu = imprecise_swiglu;
     if (is_planted("nan")) faulty.swiglu = nan_swiglu;
     if (is_planted("head_norm")) faulty.head_norm = wrong_head_norm;
-    if (is_planted("page")) faulty.attend_split = attend_to_wrong_page;
+    if (is_planted("page")) faulty.profiles[KL_PORTABLE].attend_split = attend_to_wrong_page;
     if (is_planted("sample")) faulty.sample = wrong_sample;
     faulty_isa = **isa;
     faulty_isa.kernels = &faulty;
