@@ -80,7 +80,10 @@ def source_of(path: Path) -> dict[str, Any]:
 
 def load_model(path: Path) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        **source_of(path), dtype=torch.float32, attn_implementation="eager"
+        **source_of(path),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     model.generation_config = transformers.GenerationConfig()  # greedy, with no end token
     return model.requires_grad_(False)

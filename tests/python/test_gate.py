@@ -82,7 +82,13 @@ def test_every_kind_of_request_replays(build, scripted, tmp_path):
     requests = [
         {"messages": user("hi")},
         {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a", "stop": "END"}},
-        {"prompt": ["h", "i"], "n": 2, "temperature": 2, "seed": [1, str(2**64 - 2)], "max_tokens": 4},
+        {
+            "prompt": ["h", "i"],
+            "n": 2,
+            "temperature": 2,
+            "seed": [1, str(2**64 - 2)],
+            "max_tokens": 4,
+        },
         {"prompt": "k", "temperature": 1.5, "repetition_penalty": 1.2, "max_tokens": 4},
     ]
     record(build, scripted, tmp_path / "anchor.json", requests=requests)
@@ -226,7 +232,9 @@ def test_a_faulty_kernel_is_named(faulty, model, anchor, monkeypatch, fault, op,
     assert first_differences(report)[3:] == [0, 0, 0]
 
 
-def test_the_commands_that_it_suggests_show_the_values(faulty, model, anchor, tmp_path, monkeypatch):
+def test_the_commands_that_it_suggests_show_the_values(
+    faulty, model, anchor, tmp_path, monkeypatch
+):
     monkeypatch.setenv("KEEL_FAULT", "page")
     monkeypatch.chdir(tmp_path)
     _, *commands = map(shlex.split, check(faulty, model, anchor, "execution")["next"].splitlines())

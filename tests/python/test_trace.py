@@ -19,8 +19,9 @@ from gate_files import (
 from program import ID, batch, keel
 
 REFERENCE = ["--device", "cpu", "--cpu-isa", "scalar"]
-LAYER = "q k v q_norm k_norm q_rope k_rope attend out".split()
-LAYER = [f"attn.{op}" for op in LAYER] + [f"mlp.{op}" for op in ["gate", "up", "swiglu", "down"]]
+ATTENTION = ["q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "attend", "out"]
+MLP = ["gate", "up", "swiglu", "down"]
+LAYER = [f"attn.{op}" for op in ATTENTION] + [f"mlp.{op}" for op in MLP]
 
 
 @pytest.fixture(scope="module")
