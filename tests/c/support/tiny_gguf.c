@@ -60,7 +60,7 @@ typedef struct writer {
     const char *architecture;
     uint64_t random, key_count, tensor_count;
     kl_buffer keys, tensors, data;
-    char scope[16];
+    char scope[24];
     kl_dtype next_type;
 } writer;
 
