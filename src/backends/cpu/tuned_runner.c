@@ -1,6 +1,4 @@
 /* Walks a plan with the tuned kernels. Neighbouring ops that work along a row share one job. */
-#include <assert.h>
-
 #include "backends/cpu/tuned.h"
 #include "base/sizes.h"
 
@@ -61,7 +59,7 @@ static void run_on_row(const row_job *job, const kl_op *op, int32_t row) {
     case KL_OP_COMBINE:
         kernels->combine(out, in[0], in[1], in[2], *in[3], width, &plan->experts);
         break;
-    default: assert(!"not an op along a row");
+    default: break; /* see works_along_rows */
     }
 }
 
