@@ -71,7 +71,7 @@ void kl_locate_failure(kl_compiler *compiler, const char *name, const json_t *ro
 }
 
 void kl_forgive(kl_compiler *compiler) {
-    if (compiler->error.status != KEEL_OUT_OF_MEMORY && compiler->steps_left >= 0)
+    if (compiler->error.status != KEEL_OUT_OF_MEMORY && !compiler->out_of_steps)
         compiler->error.status = KEEL_OK;
 }
 
@@ -79,8 +79,11 @@ void kl_forgive(kl_compiler *compiler) {
 
 bool kl_spend(kl_compiler *compiler, size_t steps) {
     if (kl_failed(compiler)) return false;
-    compiler->steps_left -= (int64_t)KL_MIN(steps, (size_t)INT32_MAX);
-    if (compiler->steps_left >= 0) return true;
+    compiler->out_of_steps = steps > compiler->steps_left;
+    if (!compiler->out_of_steps) {
+        compiler->steps_left -= steps;
+        return true;
+    }
     kl_refuse(compiler, KEEL_INVALID_ARGUMENT, "too costly: a grammar may take %d steps to compile",
               KL_GRAMMAR_STEPS);
     return false;

@@ -21,11 +21,12 @@ typedef struct kl_compiler {
     const keel_tokenizer *tokenizer;
     kl_block *blocks;
     struct kl_node *last_node;
-    int64_t steps_left;
+    size_t steps_left;
+    bool out_of_steps;
     keel_error error;
-    bool located;         /* the error's message has its path */
-    json_t *patterns;     /* a table of the patterns compiled so far */
-    kl_buffer categories; /* runs of one Unicode category, made on first use */
+    bool located;                         /* the error's message has its path */
+    json_t *patterns, *bounds, *products; /* tables of the automata made so far */
+    kl_buffer categories;                 /* runs of one Unicode category, made on first use */
 } kl_compiler;
 
 static inline bool kl_failed(const kl_compiler *compiler) {

@@ -93,7 +93,7 @@ static void tabulate(explorer *self, kl_span state) {
     kl_append(self->compiler, &self->states, &row, sizeof row);
 }
 
-kl_dfa *kl_dfa_explore(kl_compiler *compiler, const kl_machine *machine, kl_span start) {
+const kl_dfa *kl_dfa_explore(kl_compiler *compiler, const kl_machine *machine, kl_span start) {
     if (kl_failed(compiler)) return NULL;
     explorer self = {.compiler = compiler, .machine = machine, .numbers = json_object()};
     number_of(&self, start);
@@ -143,17 +143,23 @@ static int32_t product_step(void *context, kl_span state, int32_t character, kl_
     return last;
 }
 
-static kl_dfa *explore_product(product self) {
+static const kl_dfa *explore_product(product self) {
+    const uintptr_t operands[] = {(uintptr_t)self.kept, (uintptr_t)self.other, self.subtracts};
+    const kl_span key = {(const char *)operands, sizeof operands};
+    const kl_dfa *dfa = kl_table_find(self.compiler->products, key);
+    if (dfa) return dfa;
     const kl_machine machine = {product_accepts, product_step, &self, 0};
     const int32_t start[2] = {0, 0};
-    return kl_dfa_explore(self.compiler, &machine, (kl_span){(const char *)start, sizeof start});
+    dfa = kl_dfa_explore(self.compiler, &machine, (kl_span){(const char *)start, sizeof start});
+    kl_table_add(self.compiler, self.compiler->products, key, dfa);
+    return dfa;
 }
 
-kl_dfa *kl_dfa_intersect(kl_compiler *compiler, const kl_dfa *kept, const kl_dfa *other) {
+const kl_dfa *kl_dfa_intersect(kl_compiler *compiler, const kl_dfa *kept, const kl_dfa *other) {
     return explore_product((product){compiler, kept, other, false});
 }
 
-kl_dfa *kl_dfa_subtract(kl_compiler *compiler, const kl_dfa *kept, const kl_dfa *other) {
+const kl_dfa *kl_dfa_subtract(kl_compiler *compiler, const kl_dfa *kept, const kl_dfa *other) {
     return explore_product((product){compiler, kept, other, true});
 }
 
@@ -208,7 +214,7 @@ int kl_compare_spans(const void *first, const void *second) {
     return order ? order : (a->length > b->length) - (a->length < b->length);
 }
 
-kl_dfa *kl_dfa_of_texts(kl_compiler *compiler, kl_span *texts, size_t count) {
+const kl_dfa *kl_dfa_of_texts(kl_compiler *compiler, kl_span *texts, size_t count) {
     if (!kl_spend(compiler, 16 * count)) return NULL;
     if (count) qsort(texts, count, sizeof *texts, kl_compare_spans);
     text_list self = {compiler, texts};

@@ -44,14 +44,14 @@ typedef struct kl_machine {
 } kl_machine;
 
 /* Tabulates the states that `start` leads to. */
-kl_dfa *kl_dfa_explore(kl_compiler *compiler, const kl_machine *machine, kl_span start);
+const kl_dfa *kl_dfa_explore(kl_compiler *compiler, const kl_machine *machine, kl_span start);
 
 /* The texts of `kept` that `other` matches, and those that it does not. */
-kl_dfa *kl_dfa_intersect(kl_compiler *compiler, const kl_dfa *kept, const kl_dfa *other);
-kl_dfa *kl_dfa_subtract(kl_compiler *compiler, const kl_dfa *kept, const kl_dfa *other);
+const kl_dfa *kl_dfa_intersect(kl_compiler *compiler, const kl_dfa *kept, const kl_dfa *other);
+const kl_dfa *kl_dfa_subtract(kl_compiler *compiler, const kl_dfa *kept, const kl_dfa *other);
 
 /* Matches just these texts, which it sorts. */
-kl_dfa *kl_dfa_of_texts(kl_compiler *compiler, kl_span *texts, size_t count);
+const kl_dfa *kl_dfa_of_texts(kl_compiler *compiler, kl_span *texts, size_t count);
 
 /* Orders two kl_span for qsort, by their bytes. */
 int kl_compare_spans(const void *first, const void *second);

@@ -53,12 +53,17 @@ keel_status keel_grammar_compile(const keel_tokenizer *tokenizer, keel_grammar_k
                                  keel_error *error) {
     *grammar = NULL;
     if (!tokenizer) return KL_FAIL(error, KEEL_UNSUPPORTED, "a grammar needs a tokenizer");
-    kl_compiler compiler = {
-        .tokenizer = tokenizer, .steps_left = KL_GRAMMAR_STEPS, .patterns = json_object()};
+    kl_compiler compiler = {.tokenizer = tokenizer,
+                            .steps_left = KL_GRAMMAR_STEPS,
+                            .patterns = json_object(),
+                            .bounds = json_object(),
+                            .products = json_object()};
     keel_grammar *created = kl_allocate(&compiler, 1, sizeof *created);
     const kl_node *root = compile_source(&compiler, kind, (kl_span){length ? source : "", length});
     const kl_token_index *index = kl_failed(&compiler) ? NULL : kl_token_index_of(tokenizer);
     json_decref(compiler.patterns);
+    json_decref(compiler.bounds);
+    json_decref(compiler.products);
     free(compiler.categories.data);
     if (!created || !index) {
         kl_out_of_memory(&compiler); /* unless it has failed for another reason */

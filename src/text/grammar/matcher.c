@@ -6,8 +6,14 @@
 
 enum { CACHED_MASKS = 8, STEPS_PER_TOKEN = 1 << 20 };
 
-/* The sets that outlive the making of room. A walk through a trie keeps one for each depth. */
-enum { FIRST, CURRENT, MASKED, PATH };
+/* The sets that outlive the making of room. */
+enum {
+    FIRST,
+    CURRENT,
+    MASKED,     /* the one whose mask is being made */
+    PARTICULAR, /* those of its stacks that may allow more plain tokens than the ready mask has */
+    PATH        /* a walk through a trie keeps one for each depth */
+};
 
 typedef struct cached_mask {
     kl_set set;
@@ -41,10 +47,7 @@ static void make_room(keel_matcher *matcher, size_t count) {
 }
 
 static void begin_work(keel_matcher *matcher) {
-    const kl_stacks *stacks = matcher->stacks;
-    if (stacks->exhausted || stacks->set_count > KL_MAX_SETS / 2 ||
-        stacks->starts[stacks->set_count] > KL_MAX_FRAMES / 2)
-        make_room(matcher, MASKED);
+    if (kl_stacks_are_crowded(matcher->stacks)) make_room(matcher, MASKED);
     matcher->stacks->steps_left = STEPS_PER_TOKEN;
 }
 
@@ -122,7 +125,7 @@ static void walk(keel_matcher *matcher, const kl_trie *trie, kl_set from, uint32
     }
 }
 
-/* Starts the mask with the plain tokens, and walks their trie only for stacks that need it. */
+/* Starts the mask with the plain tokens that need no walk, and finds the PARTICULAR stacks. */
 static void allow_plain_tokens(keel_matcher *matcher, uint32_t *mask) {
     const kl_token_index *index = matcher->grammar->index;
     kl_stacks *stacks = matcher->stacks;
@@ -133,9 +136,25 @@ static void allow_plain_tokens(keel_matcher *matcher, uint32_t *mask) {
         if (!own) kl_stacks_add(stacks, *frame);
     }
     const kl_set particular = kl_stacks_close(stacks);
+    matcher->sets[PARTICULAR] = room < KL_LONGEST_PLAIN ? particular : KL_NO_STACKS;
     memcpy(mask, index->plain_masks + room * index->words, index->words * sizeof *mask);
     memset(mask + index->words, 0, (matcher->words - index->words) * sizeof *mask);
-    if (room < KL_LONGEST_PLAIN) walk(matcher, &index->plain, particular, mask);
+}
+
+/* Adds a ready mask if the letters all act alike, at every depth. False if they do not. */
+static bool allow_words(keel_matcher *matcher, const kl_word_group *group, uint32_t *mask) {
+    const size_t words = matcher->grammar->index->words;
+    size_t room = 0;
+    for (kl_set set = matcher->sets[PARTICULAR]; set && room < KL_LONGEST_PLAIN;) {
+        const kl_set next = kl_read_byte(matcher->stacks, set, (uint8_t)group->letters[0]);
+        for (const char *letter = group->letters; *letter; letter++) {
+            if (kl_read_byte(matcher->stacks, set, (uint8_t)*letter) != next) return false;
+        }
+        room += next != KL_NO_STACKS;
+        set = next;
+    }
+    for (size_t i = 0; room && i < words; i++) mask[i] |= group->masks[room * words + i];
+    return true;
 }
 
 static void decide_token(keel_matcher *matcher, uint32_t *mask, int32_t token) {
@@ -164,12 +183,25 @@ static void allow_special_tokens(keel_matcher *matcher, uint32_t *mask) {
         decide_token(matcher, mask, matcher->end_tokens[i]);
 }
 
+/* The walks come last, since only they can make room when they run out of it. */
+static void allow_tokens(keel_matcher *matcher, uint32_t *mask) {
+    const kl_token_index *index = matcher->grammar->index;
+    bool done[KL_WORD_GROUPS];
+    allow_plain_tokens(matcher, mask);
+    allow_special_tokens(matcher, mask);
+    for (size_t i = 0; i < KL_WORD_GROUPS; i++)
+        done[i] = allow_words(matcher, &index->groups[i], mask);
+    for (size_t i = 0; i < KL_WORD_GROUPS; i++) {
+        if (!done[i]) walk(matcher, &index->groups[i].trie, matcher->sets[PARTICULAR], mask);
+    }
+    walk(matcher, &index->other_plain, matcher->sets[PARTICULAR], mask);
+    walk(matcher, &index->not_plain, matcher->sets[MASKED], mask);
+}
+
 static keel_status make_mask(keel_matcher *matcher, cached_mask *entry, uint32_t *mask,
                              keel_error *error) {
     entry->set = KL_NO_STACKS;
-    allow_plain_tokens(matcher, mask);
-    allow_special_tokens(matcher, mask);
-    walk(matcher, &matcher->grammar->index->others, matcher->sets[MASKED], mask);
+    allow_tokens(matcher, mask);
     if (matcher->stacks->exhausted) return fail_exhausted(error);
 
     const int32_t last = (matcher->vocabulary - 1) / 32;

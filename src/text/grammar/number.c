@@ -80,9 +80,7 @@ static int32_t sign_of(int32_t value) {
 
 typedef struct comparison {
     kl_compiler *compiler;
-    kl_decimal bound;
-    int side;
-    bool inclusive;
+    kl_bound bound;
 } comparison;
 
 typedef enum stage { WHOLE, FRACTION, EXPONENT, EXPONENT_DIGIT, JUDGED } stage;
@@ -145,23 +143,31 @@ static bool compare_character(const kl_decimal *bound, compared *number, int32_t
 
 static bool comparison_accepts(void *context, kl_span state) {
     const comparison *self = context;
-    const int32_t order = verdict(&self->bound, (const compared *)state.data);
-    return order ? order == self->side : self->inclusive;
+    const int32_t order = verdict(&self->bound.value, (const compared *)state.data);
+    return order ? order == self->bound.side : self->bound.inclusive;
 }
 
 static int32_t comparison_step(void *context, kl_span state, int32_t character, kl_buffer *next) {
     const comparison *self = context;
     compared number = *(const compared *)state.data;
-    if (compare_character(&self->bound, &number, character))
+    const bool fits = !self->bound.only_integers || is_digit(character) || character == '-';
+    if (fits && compare_character(&self->bound.value, &number, character))
         kl_append(self->compiler, next, &number, sizeof number);
     return last_alike(character);
 }
 
-const kl_dfa *kl_numbers_beyond(kl_compiler *compiler, kl_decimal bound, int side, bool inclusive) {
-    comparison self = {compiler, bound, side, inclusive};
+const kl_dfa *kl_numbers_within(kl_compiler *compiler, kl_bound bound) {
+    char key[2 * KL_LONGEST_NUMBER];
+    snprintf(key, sizeof key, "%d %s %d %d %d %d", bound.value.negative, bound.value.digits,
+             bound.value.scale, bound.side, bound.inclusive, bound.only_integers);
+    const kl_dfa *dfa = kl_table_find(compiler->bounds, kl_c_span(key));
+    if (dfa) return dfa;
+    comparison self = {compiler, bound};
     const kl_machine machine = {comparison_accepts, comparison_step, &self, 0};
     const compared start = {.exponent_sign = 1};
-    return kl_dfa_explore(compiler, &machine, (kl_span){(const char *)&start, sizeof start});
+    dfa = kl_dfa_explore(compiler, &machine, (kl_span){(const char *)&start, sizeof start});
+    kl_table_add(compiler, compiler->bounds, kl_c_span(key), dfa);
+    return dfa;
 }
 
 /* ---- Dividing. The unit is `divisor` with its last `decimals` digits after the point. ---- */

@@ -29,8 +29,13 @@ typedef enum kl_number_syntax {
 
 const kl_dfa *kl_number_syntax_dfa(kl_compiler *compiler, kl_number_syntax syntax);
 
-/* The numbers on one side of `bound`: above it if `side` is 1, below it if -1. */
-const kl_dfa *kl_numbers_beyond(kl_compiler *compiler, kl_decimal bound, int side, bool inclusive);
+typedef struct kl_bound {
+    kl_decimal value;
+    int side; /* 1 for the numbers above it, and -1 for those below */
+    bool inclusive, only_integers;
+} kl_bound;
+
+const kl_dfa *kl_numbers_within(kl_compiler *compiler, kl_bound bound);
 
 /* The multiples of a positive `unit`, written without an exponent. */
 const kl_dfa *kl_multiples_of(kl_compiler *compiler, kl_decimal unit);

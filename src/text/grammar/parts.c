@@ -5,7 +5,7 @@
 #include "text/grammar/schema.h"
 #include "text/tokenizer/parts.h"
 
-enum { DEEPEST_PART = 64 };
+enum { DEEPEST_PART = 64, LONGEST_TAG = 256 };
 
 typedef struct reader {
     kl_compiler *compiler;
@@ -113,11 +113,15 @@ static const kl_node *read_choice(reader *self, json_t *part, const char *kind) 
 /* ---- Schemas ---- */
 
 static bool read_syntax(reader *self, json_t *tags, kl_parameter_syntax *syntax) {
-    if (unpack(self, tags, "[s% s% s%]", &syntax->before.data, &syntax->before.length,
-               &syntax->between.data, &syntax->between.length, &syntax->after.data,
-               &syntax->after.length) &&
-        !(syntax->before.length && syntax->between.length && syntax->after.length))
-        kl_refuse(self->compiler, KEEL_INVALID_ARGUMENT, "a tag is empty");
+    kl_span *spans[] = {&syntax->before, &syntax->between, &syntax->after};
+    for (size_t i = 0; i < KL_COUNT(spans); i++) {
+        *spans[i] = kl_json_span(json_array_get(tags, i));
+        if (!spans[i]->length || spans[i]->length > LONGEST_TAG ||
+            json_array_size(tags) != KL_COUNT(spans)) {
+            kl_refuse(self->compiler, KEEL_INVALID_ARGUMENT,
+                      "tags must be three strings of 1 to %d bytes", LONGEST_TAG);
+        }
+    }
     return !kl_failed(self->compiler);
 }
 

@@ -112,14 +112,14 @@ static int32_t subset_step(void *context, kl_span set, int32_t character, kl_buf
     return last;
 }
 
-static kl_dfa *determinize(nfa *self, int32_t entry, bool at_start) {
+static const kl_dfa *determinize(nfa *self, int32_t entry, bool at_start) {
     if (kl_failed(self->compiler)) return NULL;
     kl_buffer start = {0};
     plan_visit(self, entry, false);
     close_over(self, at_start, &start);
     const kl_machine machine = {subset_accepts, subset_step, self, KL_MAX_PATTERN_STATES};
     const kl_span set = {start.data ? start.data : "", start.length};
-    kl_dfa *dfa = kl_dfa_explore(self->compiler, &machine, set);
+    const kl_dfa *dfa = kl_dfa_explore(self->compiler, &machine, set);
     free(start.data);
     return dfa;
 }
@@ -128,6 +128,15 @@ static kl_dfa *determinize(nfa *self, int32_t entry, bool at_start) {
 
 static int32_t build(nfa *self, const kl_regex *regex, int32_t next);
 
+/* Whether it accepts, and its two edges, one on each side of the surrogates, lead back to it. */
+static bool accepts_anything(const kl_dfa *dfa, int32_t index) {
+    const kl_edge loops[] = {{0, KL_FIRST_SURROGATE - 1, index},
+                             {KL_LAST_SURROGATE + 1, KL_LAST_CHARACTER, index}};
+    const kl_dfa_state *state = &dfa->states[index];
+    return state->accepts && state->edge_count == 2 &&
+           memcmp(state->edges, loops, sizeof loops) == 0;
+}
+
 /* The look-ahead and the rest of the pattern together, for one kind of position. */
 static int32_t join_ahead(nfa *self, bool negated, int32_t ahead, int32_t next, bool at_start) {
     const kl_dfa *rest = determinize(self, next, at_start);
@@ -135,8 +144,13 @@ static int32_t join_ahead(nfa *self, bool negated, int32_t ahead, int32_t next, 
     const kl_dfa *both = negated ? kl_dfa_subtract(self->compiler, rest, asked)
                                  : kl_dfa_intersect(self->compiler, rest, asked);
     const int32_t first = state_count(self);
-    for (int32_t i = 0; both && i < both->count; i++)
-        add_state(self, (nfa_state){.kind = READ, .reads = both->states[i], .next = first});
+    for (int32_t i = 0; both && i < both->count; i++) {
+        if (accepts_anything(both, i)) {
+            add_split(self, ANYTHING, ANYTHING);
+        } else {
+            add_state(self, (nfa_state){.kind = READ, .reads = both->states[i], .next = first});
+        }
+    }
     return add_state(self, (nfa_state){.kind = at_start ? AT_START : PAST_START, .next = first});
 }
 
@@ -241,7 +255,8 @@ const kl_dfa *kl_texts_before(kl_compiler *compiler, kl_span marker) {
     }
     const kl_dfa *holding = kl_regex_search(compiler, (kl_span){pattern.data, pattern.length});
     free(pattern.data);
-    kl_dfa *dfa = kl_dfa_subtract(compiler, kl_regex_search(compiler, kl_c_span("")), holding);
+    const kl_dfa *dfa =
+        kl_dfa_subtract(compiler, kl_regex_search(compiler, kl_c_span("")), holding);
     if (!dfa || !kl_spend(compiler, (size_t)dfa->count * marker.length)) return NULL;
     /* A text such as "a" before the marker "aa" would complete it early. */
     kl_utf8_previous(marker.data, &marker.length);

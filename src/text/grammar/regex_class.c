@@ -59,7 +59,11 @@ static void list_category_runs(kl_compiler *compiler) {
         kl_append(compiler, &runs, &run, sizeof run);
         run = (kl_edge){next, next, category};
     }
-    compiler->categories = runs;
+    if (kl_failed(compiler)) {
+        free(runs.data);
+    } else {
+        compiler->categories = runs;
+    }
 }
 
 /* `name` is a general category such as "Lu", or its first letter. False if it is neither. */
@@ -87,9 +91,9 @@ static void read_property(kl_regex_parser *parser, kl_buffer *set) {
 
 /* ---- Escapes ---- */
 
-/* Unassigned characters count as digits and letters, as they may be in a later Unicode. */
+/* Unassigned characters count as letters, as they may be in a later Unicode. */
 static void add_shorthand(reading *self, kl_buffer *set, int32_t letter) {
-    static const char *const DIGITS[] = {"Nd", "Cn", NULL};
+    static const char *const DIGITS[] = {"Nd", NULL};
     static const char *const WORDS[] = {"L", "M", "N", "Pc", "Cn", NULL};
     kl_compiler *compiler = self->parser->compiler;
     if (letter == 's') {

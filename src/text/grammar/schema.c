@@ -4,7 +4,7 @@
 /* A run of white space is one space, or a line break and its indentation. */
 #define SPACE "( |\\n[ \\t]{0,16})?"
 
-enum { DEEPEST_CONFLICT = 4, FALLBACK_STEPS = 1 << 15 };
+enum { DEEPEST_CONFLICT = 4, RESERVED_STEPS = KL_GRAMMAR_STEPS / 8 };
 
 typedef struct waiting_value {
     kl_node *node;
@@ -190,8 +190,9 @@ static bool is_impossible(kl_schema *self, const kl_terms *terms, int depth);
 static bool has_impossible_property(kl_schema *self, const kl_terms *terms, int depth) {
     KL_FOR_EACH_TERM (term, terms) {
         const json_t *required = kl_keyword(term, "required");
-        for (size_t i = 0; i < json_array_size(required) && kl_spend(self->compiler, 16); i++) {
+        for (size_t i = 0; i < json_array_size(required); i++) {
             const kl_span name = kl_json_span(json_array_get(required, i));
+            if (!kl_spend(self->compiler, 16 + name.length)) return true;
             if (!name.data) continue;
             const kl_terms property = kl_property_terms(self, terms, name);
             if (is_impossible(self, &property, depth + 1)) return true;
@@ -302,17 +303,17 @@ const kl_node *kl_compile_schema(kl_compiler *compiler, const json_t *schema,
                                  const kl_schema_options *options) {
     const uint16_t types = options->only_objects ? KL_TYPE_OBJECT : KL_TYPE_ANY;
     if (kl_failed(compiler)) return NULL;
-    const int64_t allowance = compiler->steps_left;
-    /* One costly schema must leave something for the others. */
-    if (options->best_effort) compiler->steps_left /= 2;
-    const int64_t held_back = allowance - compiler->steps_left;
+    /* Costly schemas must leave something for the other parts, and for their own stand-ins. */
+    const size_t spare = compiler->steps_left - KL_MIN(compiler->steps_left, RESERVED_STEPS);
+    const size_t held_back = options->best_effort ? compiler->steps_left - spare / 2 : 0;
+    compiler->steps_left -= held_back;
     const kl_node *node = compile(compiler, schema, types, options);
-    if (!node && options->best_effort && compiler->error.status != KEEL_OUT_OF_MEMORY) {
-        compiler->steps_left = FALLBACK_STEPS;
+    compiler->steps_left += held_back;
+    if (!node && options->best_effort) {
+        compiler->out_of_steps = false;
         kl_forgive(compiler);
         node = compile(compiler, NULL, types, options);
     }
-    compiler->steps_left += held_back;
     kl_locate_failure(compiler, options->name, options->named, schema, NULL);
     return node;
 }

@@ -6,6 +6,8 @@
 #include "text/grammar/regex.h"
 #include "text/grammar/schema_terms.h"
 
+enum { DECIMAL_STEPS = 256 };
+
 /* Intersects `*dfa`, which is NULL for any text, with what a keyword has just been made into. */
 static void narrow(kl_schema *self, const kl_dfa **dfa, const kl_dfa *by, const kl_term *term,
                    const char *keyword) {
@@ -68,10 +70,12 @@ const kl_node *kl_string_node(kl_schema *self, const kl_terms *terms, const kl_b
  */
 static const kl_dfa *bounded(kl_schema *self, const kl_terms *terms, const json_t *bound, int side,
                              bool exclusive) {
+    const bool whole = !(terms->types & KL_TYPE_FRACTION);
     const double inner = nextafter(json_number_value(bound), (double)side * INFINITY);
-    if (exclusive && terms->types & KL_TYPE_FRACTION && isfinite(inner))
-        return kl_numbers_beyond(self->compiler, kl_decimal_of_double(inner), side, true);
-    return kl_numbers_beyond(self->compiler, kl_decimal_of_json(bound), side, !exclusive);
+    const bool moves = exclusive && !whole && isfinite(inner);
+    if (!kl_spend(self->compiler, DECIMAL_STEPS)) return NULL;
+    const kl_decimal value = moves ? kl_decimal_of_double(inner) : kl_decimal_of_json(bound);
+    return kl_numbers_within(self->compiler, (kl_bound){value, side, moves || !exclusive, whole});
 }
 
 /* In draft 4, the exclusive keyword is a boolean that changes the meaning of the other. */
@@ -110,7 +114,7 @@ static void list_spellings(kl_schema *self, kl_buffer *texts, const kl_dfa *allo
                            const json_t *value) {
     const kl_decimal decimal = kl_decimal_of_json(value);
     kl_span text = kl_write_decimal(self->compiler, &decimal);
-    if (!kl_spend(self->compiler, 256) || !kl_dfa_matches(allowed, text)) return;
+    if (!kl_spend(self->compiler, DECIMAL_STEPS) || !kl_dfa_matches(allowed, text)) return;
     kl_append(self->compiler, texts, &text, sizeof text);
     if (!json_is_real(value) || strpbrk(text.data, ".e")) return;
     char *longer = kl_allocate(self->compiler, text.length + sizeof ".0", 1);

@@ -302,11 +302,26 @@ void kl_add_made_term(kl_schema *self, kl_terms *terms, json_t *schema) {
 
 /* ---- Constants ---- */
 
-static bool are_equal(const json_t *first, const json_t *second) {
-    const bool mixed =
-        json_is_number(first) && json_is_number(second) && first->type != second->type;
-    return mixed ? json_number_value(first) == json_number_value(second)
-                 : json_equal(first, second);
+/* Unlike json_equal, this takes 1 and 1.0 for the same. */
+static bool are_equal(kl_compiler *compiler, const json_t *first, const json_t *second) {
+    if (!second || !kl_spend(compiler, 2 + json_string_length(first) / 16)) return false;
+    if (first->type != second->type) {
+        return json_is_number(first) && json_is_number(second) &&
+               json_number_value(first) == json_number_value(second);
+    }
+    const char *key;
+    size_t index;
+    json_t *part;
+    json_array_foreach(first, index, part) {
+        if (!are_equal(compiler, part, json_array_get(second, index))) return false;
+    }
+    json_object_foreach((json_t *)first, key, part) {
+        kl_spend(compiler, strlen(key));
+        if (!are_equal(compiler, part, json_object_get(second, key))) return false;
+    }
+    if (json_is_array(first)) return json_array_size(first) == json_array_size(second);
+    if (json_is_object(first)) return json_object_size(first) == json_object_size(second);
+    return json_equal(first, second);
 }
 
 /* `source` is the list that the value came from, which need not be searched. */
@@ -315,11 +330,13 @@ static bool is_allowed(kl_schema *self, const kl_terms *terms, const json_t *val
     KL_FOR_EACH_TERM (term, terms) {
         if (!(term->open & KL_OPEN_CONSTANTS)) continue;
         const json_t *only = kl_keyword(term, "const"), *list = kl_keyword(term, "enum");
-        if (only && !are_equal(only, value)) return false;
+        if (only && !are_equal(self->compiler, only, value)) return false;
         if (!list || list == source) continue;
         size_t i = 0;
-        while (i < json_array_size(list) && !are_equal(json_array_get(list, i), value)) i++;
-        if (!kl_spend(self->compiler, 2 * i) || i == json_array_size(list)) return false;
+        while (i < json_array_size(list) &&
+               !are_equal(self->compiler, json_array_get(list, i), value))
+            i++;
+        if (i == json_array_size(list)) return false;
     }
     return terms->types & kl_type_of(value);
 }

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <xxhash.h>
 
-enum { DEEPEST_RECURSION = 4096, KEY_BYTES = offsetof(kl_frame, below) };
+enum { DEEPEST_RECURSION = 4096, SORTING_STEPS = 4, KEY_BYTES = offsetof(kl_frame, below) };
 
 static_assert(sizeof(kl_frame) == sizeof(kl_node *) + 4 * sizeof(uint32_t), "a frame has padding");
 
@@ -103,6 +103,7 @@ static kl_set close_from(kl_stacks *stacks, uint32_t first) {
     kl_frame *frames = stacks->new_frames + first;
     const uint32_t count = stacks->exhausted ? 0 : stacks->new_count - first;
     sort_frames(frames, count);
+    stacks->steps_left -= count > 8 ? SORTING_STEPS * (int32_t)count : 0;
     uint32_t kept = 0;
     for (uint32_t start = 0, end = 0; start < count; start = end) {
         while (++end < count && compare_tops(&frames[start], &frames[end]) == 0) continue;
@@ -118,6 +119,12 @@ kl_set kl_stacks_close(kl_stacks *stacks) {
 }
 
 /* ---- Making room. A set is newer than those below it, so one pass each way is enough. ---- */
+
+bool kl_stacks_are_crowded(const kl_stacks *stacks) {
+    const uint32_t sets = stacks->set_count, kept = stacks->kept_count;
+    return stacks->exhausted || 2 * sets > KL_MAX_SETS + kept ||
+           2 * stacks->starts[sets] > KL_MAX_FRAMES + stacks->starts[kept];
+}
 
 void kl_stacks_keep_only(kl_stacks *stacks, kl_set *kept, size_t count) {
     kl_set numbers[KL_MAX_SETS] = {[KL_TEXT_OVER] = true}; /* first a mark, then the new number */
@@ -141,5 +148,6 @@ void kl_stacks_keep_only(kl_stacks *stacks, kl_set *kept, size_t count) {
         }
         numbers[set] = number_of(stacks, stacks->new_frames, end - start);
     }
+    stacks->kept_count = stacks->set_count;
     for (size_t i = 0; i < count; i++) kept[i] = numbers[kept[i]];
 }

@@ -32,6 +32,7 @@ typedef struct kl_stacks {
     bool exhausted;
     int32_t steps_left, depth_left;
     uint32_t set_count, new_count;
+    uint32_t kept_count;              /* the sets that were left when room was last made */
     uint32_t starts[KL_MAX_SETS + 1]; /* set s has the frames from starts[s] to starts[s + 1] */
     kl_set slots[2 * KL_MAX_SETS];    /* a hash table */
     /* For a set and a byte, the set in the upper half and the one that follows in the lower. */
@@ -41,6 +42,9 @@ typedef struct kl_stacks {
 
 /* `stacks` is zeroed memory. */
 void kl_stacks_init(kl_stacks *stacks);
+
+/* Whether they are exhausted, or half of the room that was last made is gone. */
+bool kl_stacks_are_crowded(const kl_stacks *stacks);
 
 /* Forgets every set but these and what lies below them, and renumbers them. */
 void kl_stacks_keep_only(kl_stacks *stacks, kl_set *kept, size_t count);

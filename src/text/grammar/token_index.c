@@ -4,9 +4,16 @@
 #include "text/tokenizer/parts.h"
 #include "text/utf8.h"
 
+#define LOWER "abcdefghijklmnopqrstuvwxyz"
+#define UPPER "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+static const char *const LETTERS[KL_WORD_GROUPS] = {LOWER, LOWER UPPER, LOWER " ", LOWER UPPER " "};
+
+enum { OTHER_PLAIN = KL_WORD_GROUPS, NOT_PLAIN, TRIES };
+
 typedef struct spelled_token {
-    kl_span bytes; /* first, for kl_compare_spans */
-    int32_t id;
+    kl_span bytes;
+    int32_t id, trie;
 } spelled_token;
 
 int32_t kl_next_plain(int32_t character) {
@@ -36,8 +43,7 @@ static size_t shared_bytes(const spelled_token *tokens, size_t index) {
     return shared;
 }
 
-static bool build_trie(kl_trie *trie, spelled_token *tokens, size_t count) {
-    qsort(tokens, count, sizeof *tokens, kl_compare_spans);
+static bool build_trie(kl_trie *trie, const spelled_token *tokens, size_t count) {
     size_t node_count = 0;
     for (size_t i = 0; i < count; i++)
         node_count += tokens[i].bytes.length - shared_bytes(tokens, i);
@@ -58,34 +64,73 @@ static bool build_trie(kl_trie *trie, spelled_token *tokens, size_t count) {
     return true;
 }
 
-/* `tokens` has room for all: the plain ones fill it from the front, and the others from the back.
- */
+/* Of a plain token. */
+static int32_t group_of(kl_span bytes) {
+    char text[KL_LONGEST_PLAIN * KL_UTF8_LONGEST + 1] = {0};
+    memcpy(text, bytes.data, bytes.length);
+    int32_t group = 0;
+    while (group < KL_WORD_GROUPS && strspn(text, LETTERS[group]) < bytes.length) group++;
+    return group;
+}
+
+/* Notes the token in the masks, at its own length, and gives its trie. */
+static int32_t place_token(kl_token_index *index, kl_span bytes, int32_t id) {
+    kl_allow_token(index->text_mask, id);
+    index->longest = KL_MAX(index->longest, bytes.length);
+    const size_t row = plain_length(bytes) * index->words;
+    if (!row) return NOT_PLAIN;
+    const int32_t group = group_of(bytes);
+    kl_allow_token(index->plain_masks + row, id);
+    if (group < KL_WORD_GROUPS) kl_allow_token(index->groups[group].masks + row, id);
+    return group;
+}
+
+static void add_shorter_tokens(uint32_t *masks, size_t words) {
+    for (size_t i = 0; i < KL_LONGEST_PLAIN * words; i++) masks[i + words] |= masks[i];
+}
+
+static kl_trie *trie_at(kl_token_index *index, int32_t trie) {
+    if (trie < KL_WORD_GROUPS) return &index->groups[trie].trie;
+    return trie == OTHER_PLAIN ? &index->other_plain : &index->not_plain;
+}
+
+static int by_trie_and_bytes(const void *first, const void *second) {
+    const spelled_token *a = first, *b = second;
+    return a->trie != b->trie ? a->trie - b->trie : kl_compare_spans(&a->bytes, &b->bytes);
+}
+
+/* `tokens` has room for all of them. */
 static bool fill_index(kl_token_index *index, const keel_tokenizer *tokenizer,
                        spelled_token *tokens) {
-    const int32_t size = tokenizer->vocabulary.size;
-    size_t plain_count = 0, first_other = (size_t)size;
-    for (int32_t id = 0; id < size; id++) {
+    const size_t table = (KL_LONGEST_PLAIN + 1) * index->words;
+    for (size_t i = 0; i < KL_WORD_GROUPS; i++)
+        index->groups[i] =
+            (kl_word_group){LETTERS[i], .masks = index->plain_masks + (i + 1) * table};
+    size_t count = 0;
+    for (int32_t id = 0; id < tokenizer->vocabulary.size; id++) {
         const kl_span bytes = kl_decoder_token_bytes(&tokenizer->decoder, id);
-        if (!bytes.length || kl_vocabulary_flags(&tokenizer->vocabulary, id) & KL_TOKEN_CONTROL)
-            continue;
-        const size_t characters = plain_length(bytes);
-        tokens[characters ? plain_count++ : --first_other] = (spelled_token){bytes, id};
-        if (characters) kl_allow_token(index->plain_masks + characters * index->words, id);
-        kl_allow_token(index->text_mask, id);
-        index->longest = KL_MAX(index->longest, bytes.length);
+        if (bytes.length && !(kl_vocabulary_flags(&tokenizer->vocabulary, id) & KL_TOKEN_CONTROL))
+            tokens[count++] = (spelled_token){bytes, id, place_token(index, bytes, id)};
     }
-    for (size_t i = 0; i < KL_LONGEST_PLAIN * index->words; i++)
-        index->plain_masks[i + index->words] |= index->plain_masks[i];
-    return build_trie(&index->plain, tokens, plain_count) &&
-           build_trie(&index->others, tokens + first_other, (size_t)size - first_other);
+    for (size_t i = 0; i <= KL_WORD_GROUPS; i++)
+        add_shorter_tokens(index->plain_masks + i * table, index->words);
+    qsort(tokens, count, sizeof *tokens, by_trie_and_bytes);
+    size_t end = 0;
+    for (int32_t trie = 0; trie < TRIES; trie++) {
+        const size_t first = end;
+        while (end < count && tokens[end].trie == trie) end++;
+        if (!build_trie(trie_at(index, trie), tokens + first, end - first)) return false;
+    }
+    return true;
 }
 
 static kl_token_index *create_index(const keel_tokenizer *tokenizer) {
+    enum { MASKS = (1 + KL_WORD_GROUPS) * (KL_LONGEST_PLAIN + 1) }; /* the groups' come after */
     kl_token_index *index = calloc(1, sizeof *index);
     if (!index) return NULL;
     const size_t size = (size_t)KL_MAX(tokenizer->vocabulary.size, 1);
     index->words = KL_CEIL_DIV(size, 32);
-    index->plain_masks = calloc((KL_LONGEST_PLAIN + 1) * index->words, sizeof(uint32_t));
+    index->plain_masks = calloc(MASKS * index->words, sizeof(uint32_t));
     index->text_mask = calloc(index->words, sizeof(uint32_t));
     spelled_token *tokens = calloc(size, sizeof *tokens);
     const bool filled =
@@ -107,8 +152,7 @@ const kl_token_index *kl_token_index_of(const keel_tokenizer *tokenizer) {
 
 void kl_token_index_free(kl_token_index *index) {
     if (!index) return;
-    free(index->plain.nodes);
-    free(index->others.nodes);
+    for (int32_t trie = 0; trie < TRIES; trie++) free(trie_at(index, trie)->nodes);
     free(index->plain_masks);
     free(index->text_mask);
     free(index);

@@ -1,13 +1,14 @@
 /* A vocabulary, arranged for making masks.
  *
  * Inside a JSON string or free text, nearly every token is allowed, and those are the same each
- * time: the plain ones. They come from a ready mask, and only the trie of the others is walked. */
+ * time: the plain ones. They come from a ready mask, and only the trie of the others is walked.
+ * Likewise, a pattern often takes all words of up to some length. */
 #ifndef KEEL_TEXT_GRAMMAR_TOKEN_INDEX_H
 #define KEEL_TEXT_GRAMMAR_TOKEN_INDEX_H
 
 #include "keel.h"
 
-enum { KL_LONGEST_PLAIN = 32 }; /* characters in a plain token */
+enum { KL_LONGEST_PLAIN = 32 /* characters in a plain token */, KL_WORD_GROUPS = 4 };
 
 /* Plain characters end no JSON string, line or tag. */
 static inline bool kl_is_plain(int32_t character) {
@@ -30,12 +31,20 @@ typedef struct kl_trie {
     uint32_t count;
 } kl_trie;
 
+/* The plain tokens that have only these letters, and are in no earlier group. */
+typedef struct kl_word_group {
+    const char *letters;
+    kl_trie trie;
+    uint32_t *masks; /* as `plain_masks` */
+} kl_word_group;
+
 typedef struct kl_token_index {
-    kl_trie plain, others;
+    kl_word_group groups[KL_WORD_GROUPS];
+    kl_trie other_plain, not_plain;
     size_t longest;        /* bytes in a token */
     size_t words;          /* in a mask of the tokenizer's ids */
     uint32_t *plain_masks; /* [KL_LONGEST_PLAIN + 1][words] those of up to so many characters */
-    uint32_t *text_mask;   /* the tokens of both tries: not control tokens, nor unused ids */
+    uint32_t *text_mask;   /* the tokens of all the tries: not control tokens, nor unused ids */
 } kl_token_index;
 
 /* The tokenizer's own, made on first use; NULL if memory runs out. Thread-safe. */
