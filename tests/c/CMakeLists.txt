@@ -16,6 +16,6 @@ function(keel_add_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300 LABELS "${test_LABELS}")
 endfunction()
 
-foreach(area base tokenizer chat ops cpu gpu models engine observer program probe server)
+foreach(area base tokenizer chat grammar ops cpu gpu models engine observer program probe server)
   add_subdirectory(${area})
 endforeach()

@@ -72,3 +72,11 @@ def shelf(build: Path) -> Shelf:
 def smollm2_gguf(shelf: Shelf, smollm2: Path) -> Callable[[str], Path]:
     """Gives SmolLM2 as a GGUF file in "BF16", "F16" or a mix such as "Q8_0" or "Q4_K_M"."""
     return lambda kind: shelf.gguf("smollm2", smollm2, kind, "smollm")
+
+
+@pytest.fixture(scope="session")
+def small_vocabulary(build: Path, tmp_path_factory: pytest.TempPathFactory):
+    """A tokenizer for testing grammars."""
+    from small_vocabulary import SmallVocabulary
+
+    return SmallVocabulary(build, tmp_path_factory.mktemp("small_vocabulary"))
