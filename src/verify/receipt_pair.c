@@ -75,7 +75,7 @@ static json_t *divide_speeds(pairing *pair, const json_t *before, const json_t *
     if (failure_of(before) || failure_of(after)) return ratios;
     json_object_foreach(json_object_get(after, "speeds"), figure, speed) {
         const json_t *base = json_object_get(json_object_get(before, "speeds"), figure);
-        if (json_number_value(base) <= 0) continue;
+        if (!json_is_number(speed) || json_number_value(base) <= 0) continue;
         if (json_array_size(json_object_get(pair->baseline, "diagnostic"))) {
             pair->refused_ratio = true;
             continue;

@@ -6,7 +6,7 @@
 
 enum { MOST_SEQUENCES = 256 };
 
-int32_t llama_decode(struct llama_context *context, llama_batch batch) {
+int32_t llama_decode(struct llama_context *ctx, llama_batch batch) {
     int32_t lengths[MOST_SEQUENCES] = {0}, seen[MOST_SEQUENCES] = {0}, shortest = batch.n_tokens;
     for (int32_t i = 0; i < batch.n_tokens; i++) lengths[batch.seq_id[i][0]]++;
     for (int32_t i = 0; i < MOST_SEQUENCES; i++) {
@@ -17,5 +17,5 @@ int32_t llama_decode(struct llama_context *context, llama_batch batch) {
     }
     int32_t (*decode)(struct llama_context *, llama_batch);
     *(void **)&decode = dlsym(RTLD_NEXT, "llama_decode");
-    return decode(context, batch);
+    return decode(ctx, batch);
 }
