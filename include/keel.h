@@ -188,6 +188,89 @@ KEEL_API bool keel_matcher_is_finished(const keel_matcher *matcher);
 /* Goes back to the start of the text. */
 KEEL_API void keel_matcher_reset(keel_matcher *matcher);
 
+/* ---- Reasoning and tool calls ---- */
+
+typedef enum keel_tool_format {
+    /* The template has no tools, or none of the forms below. Calls are as in KEEL_TOOLS_JSON, and
+     * the caller must describe the tools in the messages. */
+    KEEL_TOOLS_GENERIC = 0,
+    KEEL_TOOLS_JSON = 1, /* Qwen2.5, Qwen3: <tool_call>{"name": ..., "arguments": ...} */
+    KEEL_TOOLS_XML = 2,  /* Qwen3.5, Qwen3-Coder: <tool_call><function=...><parameter=...> */
+    KEEL_TOOLS_LLAMA = 3 /* Llama 3: {"name": ..., "parameters": ...} */
+} keel_tool_format;
+
+KEEL_API keel_tool_format keel_chat_template_tool_format(const keel_chat_template *chat_template);
+
+typedef enum keel_tool_choice {
+    KEEL_TOOL_CHOICE_AUTO = 0,
+    KEEL_TOOL_CHOICE_NONE = 1,
+    KEEL_TOOL_CHOICE_REQUIRED = 2
+} keel_tool_choice;
+
+/* A later release may raise these. */
+enum { KEEL_MAX_TOOLS = 512, KEEL_MAX_TOOL_NAME_BYTES = 256 };
+
+typedef struct keel_reply_options {
+    size_t size;
+    const int32_t *prompt; /* the encoded chat, whose end shows whether a thought is open */
+    size_t prompt_count;
+    const char *tools;                /* as in keel_chat */
+    const char *const *allowed_tools; /* if there are any, only these may be called */
+    size_t allowed_tool_count;
+    const char *answer; /* a part of KEEL_GRAMMAR_PARTS for a reply that is no call; may be NULL */
+    keel_tool_choice tool_choice;
+    int32_t thinking_budget; /* tokens, with limit_thinking */
+    bool limit_thinking;
+    bool single_call;
+    bool keep_reasoning_in_content; /* treat the model as one that does not think */
+    uint8_t reserved[5];
+} keel_reply_options;
+
+/* What the reply to one chat may hold: thinking, and then text or calls. Immutable. It serves the
+ * request, whose tokens it constrains, and the parsers of its text. */
+typedef struct keel_reply_format keel_reply_format;
+
+/* Compiles a grammar if one is needed, and fails as keel_grammar_compile does. The template's
+ * tokenizer must outlive the format. */
+KEEL_API keel_status keel_reply_format_create(const keel_chat_template *chat_template,
+                                              const keel_reply_options *options,
+                                              keel_reply_format **format, keel_error *error);
+KEEL_API void keel_reply_format_destroy(keel_reply_format *format);
+
+/* For a keel_matcher; NULL if any text will do. It lives as long as the format. */
+KEEL_API const keel_grammar *keel_reply_format_get_grammar(const keel_reply_format *format);
+
+typedef enum keel_reply_piece_kind {
+    KEEL_PIECE_REASONING = 0,
+    KEEL_PIECE_CONTENT = 1,
+    KEEL_PIECE_CALL = 2,      /* a call begins; the text is its tool's whole name */
+    KEEL_PIECE_ARGUMENTS = 3, /* more of that call's JSON object */
+    KEEL_PIECE_CALL_END = 4   /* its arguments are complete */
+} keel_reply_piece_kind;
+
+typedef struct keel_reply_piece {
+    keel_reply_piece_kind kind;
+    const char *text; /* with no final NUL; valid only during the call */
+    size_t length;
+} keel_reply_piece;
+
+typedef void keel_reply_listener(void *argument, const keel_reply_piece *piece);
+
+/* Splits one choice's text into pieces, which it gives to the listener as soon as they are certain.
+ * Joined, they do not depend on how the text was cut. The format must outlive the parser. */
+typedef struct keel_reply_parser keel_reply_parser;
+
+KEEL_API keel_status keel_reply_parser_create(const keel_reply_format *format,
+                                              keel_reply_listener *listener, void *argument,
+                                              keel_reply_parser **parser, keel_error *error);
+KEEL_API void keel_reply_parser_destroy(keel_reply_parser *parser);
+KEEL_API keel_status keel_reply_parser_push(keel_reply_parser *parser, const char *text,
+                                            size_t length, keel_error *error);
+
+/* Gives what was held back. `cut` says that something other than the model ended the reply. */
+KEEL_API keel_status keel_reply_parser_finish(keel_reply_parser *parser, bool cut,
+                                              keel_error *error);
+
 /* ---- Models ---- */
 
 /* A checked, memory-mapped checkpoint. It must outlive its engines and contexts. Thread-safe. */
@@ -403,6 +486,10 @@ typedef struct keel_request_options {
     bool embedding;
     uint8_t reserved[3];
     int32_t embedding_size; /* keep only so many leading values, before scaling; 0 for all */
+
+    /* Its grammar takes the place of `grammar`, which must be NULL, and stop strings then pass over
+     * the reply's thinking. May be NULL, and may be destroyed once the request is submitted. */
+    const keel_reply_format *reply_format;
 } keel_request_options;
 
 /* Fills the first `size` bytes of `options`, which is `sizeof *options`, with one choice that runs

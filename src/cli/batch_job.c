@@ -74,10 +74,6 @@ static json_t *parse_line(const input_line *line, openai_error *error) {
     return NULL;
 }
 
-static bool is_text(const json_t *value, const char *text) {
-    return json_string_length(value) == strlen(text) && strcmp(json_string_value(value), text) == 0;
-}
-
 /* Checks an envelope. Its url, if it has one, decides the route. */
 static bool read_envelope(const json_t *envelope, openai_route *route, openai_error *error) {
     const json_t *custom_id = given_field(envelope, "custom_id");
@@ -85,17 +81,23 @@ static bool read_envelope(const json_t *envelope, openai_route *route, openai_er
     if (custom_id && !json_is_string(custom_id)) {
         return openai_fail(error, OPENAI_INVALID_VALUE, "custom_id", "custom_id must be a string");
     }
-    if (method && !is_text(method, "POST")) {
+    if (method && !is_word(method, "POST")) {
         return openai_fail(error, OPENAI_INVALID_VALUE, "method", "method must be POST");
     }
     if (!json_is_object(given_field(envelope, "body"))) {
         return openai_fail(error, OPENAI_INVALID_VALUE, "body", "body must be a JSON object");
     }
     if (!url) return true;
-    *route = is_text(url, "/v1/chat/completions") ? OPENAI_CHAT : OPENAI_COMPLETIONS;
-    return *route == OPENAI_CHAT || is_text(url, "/v1/completions") ||
-           openai_fail(error, OPENAI_INVALID_VALUE, "url",
-                       "url must be /v1/completions or /v1/chat/completions");
+    static const char *const urls[] = {[OPENAI_COMPLETIONS] = "/v1/completions",
+                                       [OPENAI_CHAT] = "/v1/chat/completions",
+                                       [OPENAI_EMBEDDINGS] = "/v1/embeddings",
+                                       [OPENAI_RESPONSES] = "/v1/responses"};
+    for (*route = 0; *route < sizeof urls / sizeof *urls; ++*route) {
+        if (is_word(url, urls[*route])) return true;
+    }
+    return openai_fail(
+        error, OPENAI_INVALID_VALUE, "url",
+        "url must be /v1/completions, /v1/chat/completions, /v1/responses or /v1/embeddings");
 }
 
 bool batch_read_line(const input_line *line, batch_line *read, openai_error *error) {

@@ -8,6 +8,7 @@
 #include "engine/embedding.h"
 #include "models/model.h"
 #include "ops/reference.h"
+#include "text/reply/format.h"
 
 _Static_assert((int)KEEL_MAX_TOP_LOGPROBS == (int)KL_MAX_TOP_TOKENS, "a sample holds the top list");
 
@@ -123,6 +124,8 @@ static keel_status init_choice(keel_request *request, int32_t index, keel_error 
         .stops = (const char *const *)request->stops,
         .stop_count = options->stop_count,
         .keep_special_tokens = options->keep_special_tokens,
+        .keep_markers = options->reply_format != NULL,
+        .thinking = options->reply_format ? options->reply_format->thinking : KL_THINKING_NONE,
     };
     return kl_text_stream_create(&text, &choice->text, error);
 }

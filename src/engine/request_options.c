@@ -205,6 +205,10 @@ keel_status kl_read_request_options(const kl_request_setting *setting,
                                     keel_request_options *options, keel_error *error) {
     keel_request_defaults(setting->model, options, sizeof *options);
     KL_TRY(kl_copy_options(options, sizeof *options, given, error));
+    if (options->reply_format) {
+        if (options->grammar) return REFUSE("grammar", "grammar does not go with reply_format");
+        options->grammar = keel_reply_format_get_grammar(options->reply_format);
+    }
     KL_TRY(check_prompt(setting, options, error));
     KL_TRY(check_marks(options, error));
     KL_TRY(check_counts(options, error));

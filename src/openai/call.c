@@ -9,13 +9,18 @@
 #include "openai/reply.h"
 
 static bool prepare_reply(openai_call *call, openai_error *error) {
+    static const char *const id_prefixes[] = {[OPENAI_COMPLETIONS] = "cmpl-",
+                                              [OPENAI_CHAT] = "chatcmpl-",
+                                              [OPENAI_EMBEDDINGS] = "embd-",
+                                              [OPENAI_RESPONSES] = "resp_",
+                                              [OPENAI_MESSAGES] = "msg_"};
     const request *parsed = &call->request;
     uint64_t random[2];
     if (getentropy(random, sizeof random) != 0) {
         return openai_fail(error, OPENAI_ENGINE_FAILURE, NULL, "the system gave no random bytes");
     }
-    snprintf(call->id, sizeof call->id, "%s-%016" PRIx64 "%016" PRIx64,
-             parsed->route == OPENAI_CHAT ? "chatcmpl" : "cmpl", random[0], random[1]);
+    snprintf(call->id, sizeof call->id, "%s%016" PRIx64 "%016" PRIx64, id_prefixes[call->route],
+             random[0], random[1]);
     call->created = time(NULL);
 
     size_t n = (size_t)parsed->options.n, count = parsed->prompt_count * n;
@@ -28,6 +33,36 @@ static bool prepare_reply(openai_call *call, openai_error *error) {
     return true;
 }
 
+/* Names the field at fault as the call's own API does. */
+static void rename_param(const openai_call *call, openai_error *error) {
+    static const struct {
+        openai_route route;
+        const char *inner, *outer;
+    } names[] = {
+        {OPENAI_EMBEDDINGS, "embedding_size", "dimensions"},
+        {OPENAI_RESPONSES, "messages", "input"},
+        {OPENAI_RESPONSES, "max_tokens", "max_output_tokens"},
+        {OPENAI_RESPONSES, "response_format", "text.format"},
+        {OPENAI_RESPONSES, "reasoning_effort", "reasoning.effort"},
+    };
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        if (names[i].route == call->route && strcmp(error->param, names[i].inner) == 0)
+            snprintf(error->param, sizeof error->param, "%s", names[i].outer);
+    }
+}
+
+static bool read_body(openai_call *call, json_t *body, openai_error *error) {
+    if (call->route != OPENAI_RESPONSES && call->route != OPENAI_MESSAGES)
+        return request_parse(&call->request, call->service, call->route, body, error);
+    translation *translated = &call->translation;
+    const bool valid =
+        translate(translated, call->route, body, error) &&
+        request_parse(&call->request, call->service, OPENAI_CHAT, translated->chat, error);
+    json_decref(translated->chat);
+    translated->chat = translated->messages = NULL;
+    return valid;
+}
+
 openai_call *openai_call_create(const openai_service *service, openai_route route, json_t *body,
                                 openai_error *error) {
     openai_call *call = calloc(1, sizeof *call);
@@ -36,9 +71,9 @@ openai_call *openai_call_create(const openai_service *service, openai_route rout
         return NULL;
     }
     call->service = service;
-    if (request_parse(&call->request, service, route, body, error) && prepare_reply(call, error)) {
-        return call;
-    }
+    call->route = route;
+    if (read_body(call, body, error) && prepare_reply(call, error)) return call;
+    rename_param(call, error);
     openai_call_destroy(call);
     return NULL;
 }
@@ -55,6 +90,8 @@ void openai_call_destroy(openai_call *call) {
     release_requests(call);
     for (size_t i = 0; i < call->choice_count; i++) {
         buffer_free(&call->choices[i].text);
+        parts_free(&call->choices[i].parts);
+        buffer_free(&call->choices[i].embedding);
         buffer_free(&call->choices[i].ids);
         buffer_free(&call->choices[i].scores);
     }
@@ -64,6 +101,7 @@ void openai_call_destroy(openai_call *call) {
     free(call->choices);
     free(call->prompts);
     request_free(&call->request);
+    translation_free(&call->translation);
     free(call);
 }
 
@@ -73,6 +111,10 @@ bool openai_call_wants_stream(const openai_call *call) {
 
 size_t openai_call_choice_count(const openai_call *call) {
     return call->choice_count;
+}
+
+const char *openai_call_warning(const openai_call *call) {
+    return call->translation.warning.data;
 }
 
 const char *openai_call_id(const openai_call *call) {
@@ -87,7 +129,7 @@ static void explain_refusal(const openai_call *call, size_t index, const keel_er
         fail_from_library(error, cause, cause->field);
         return;
     }
-    fail_from_library(error, cause, parsed->route == OPENAI_CHAT ? "messages" : "prompt");
+    fail_from_library(error, cause, prompt_field(parsed));
     size_t context = (size_t)keel_engine_get_info(call->service->engine)->max_model_len;
     if (id_count(&parsed->prompts[index].ids) > context) error->code = OPENAI_CONTEXT_EXCEEDED;
     if (parsed->prompt_count > 1) {
@@ -110,6 +152,7 @@ bool openai_call_submit(openai_call *call, void (*notify)(void *argument), void 
         keel_error cause;
         if (keel_engine_submit(call->service->engine, &options, &prompt->running, &cause)) {
             explain_refusal(call, i, &cause, error);
+            rename_param(call, error);
             release_requests(call);
             return false;
         }

@@ -79,3 +79,24 @@ void openai_write_error(buffer *out, const openai_error *error) {
     openai_write_error_members(out, error);
     buffer_text(out, "}}");
 }
+
+/* Claude Code shortens its conversation when it reads "prompt is too long". */
+void openai_write_messages_error(buffer *out, const openai_error *error) {
+    static const struct {
+        int status;
+        const char *type;
+    } types[] = {{401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"},
+                 {413, "request_too_large"},    {429, "rate_limit_error"}, {500, "api_error"},
+                 {503, "overloaded_error"}};
+    const char *type = "invalid_request_error";
+    for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
+        if (types[i].status == openai_error_http_status(error)) type = types[i].type;
+    }
+    char message[sizeof error->message + 32];
+    snprintf(message, sizeof message, "%s%s",
+             error->code == OPENAI_CONTEXT_EXCEEDED ? "prompt is too long: " : "", error->message);
+    buffer_text(out, "{\"type\":\"error\",\"error\":{");
+    buffer_member(out, "type", type);
+    buffer_member(out, "message", message);
+    buffer_text(out, "}}");
+}

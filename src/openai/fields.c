@@ -9,7 +9,13 @@
 #include "openai/request.h"
 #include "openai/suggestion.h"
 
-enum { COMPLETIONS = 1 << OPENAI_COMPLETIONS, CHAT = 1 << OPENAI_CHAT, BOTH = COMPLETIONS | CHAT };
+enum {
+    COMPLETIONS = 1 << OPENAI_COMPLETIONS,
+    CHAT = 1 << OPENAI_CHAT,
+    BOTH = COMPLETIONS | CHAT,
+    EMBEDDINGS = 1 << OPENAI_EMBEDDINGS,
+    ALL = BOTH | EMBEDDINGS
+};
 enum { LARGEST_BIAS = 100, LONGEST_SALT = 1024, SHORTEST_CORRECTED_NAME = 5 };
 
 typedef struct field field;
@@ -18,7 +24,7 @@ typedef bool field_reader(request *parsed, const field *entry, json_t *value, op
 struct field {
     const char *name;
     unsigned routes;
-    field_reader *read; /* NULL for the prompts and seeds, which are read later */
+    field_reader *read; /* NULL for what is read later */
     size_t offset;      /* in a request */
     double least, most;
 };
@@ -179,13 +185,26 @@ static bool read_stream_options(request *parsed, const field *entry, json_t *val
     return true;
 }
 
+static bool read_budget(request *parsed, const field *entry, json_t *value, openai_error *error) {
+    return is_between(value, -1, -1) || read_count(parsed, entry, value, error);
+}
+
+static bool read_encoding(request *parsed, const field *entry, json_t *value, openai_error *error) {
+    parsed->base64 = is_word(value, "base64");
+    return parsed->base64 || is_word(value, "float") ||
+           refuse(error, entry->name, "float or base64");
+}
+
 /* ---- The tables ---- */
 
 #define AT(member) offsetof(request, member)
 
+/* A name close to one from here on has always been ignored, and clients may rely on that. */
+static const char FIRST_UNCORRECTED[] = "tools";
+
 /* Fields are read in this order, so max_completion_tokens overrides max_tokens. */
 static const field fields[] = {
-    {"model", BOTH, read_name, 0, 0, 0},
+    {"model", ALL, read_name, 0, 0, 0},
     {"prompt", COMPLETIONS, NULL, 0, 0, 0},
     {"messages", CHAT, NULL, 0, 0, 0},
     {"chat_template_kwargs", CHAT, NULL, 0, 0, 0},
@@ -212,30 +231,45 @@ static const field fields[] = {
     {"return_token_ids", BOTH, read_switch, AT(return_token_ids), 0, 0},
     {"return_tokens_as_token_ids", BOTH, read_switch, AT(return_tokens_as_token_ids), 0, 0},
     {"return_logits_hash", BOTH, read_switch, AT(options.logits_hash), 0, 0},
-    {"cache_salt", BOTH, read_salt, 0, 0, 0},
+    {"cache_salt", ALL, read_salt, 0, 0, 0},
     {"stream", BOTH, read_switch, AT(stream), 0, 0},
     {"stream_options", BOTH, read_stream_options, 0, 0, 0},
-    {"add_special_tokens", BOTH, read_switch, AT(add_special_tokens), 0, 0},
+    {"add_special_tokens", ALL, read_switch, AT(add_special_tokens), 0, 0},
     {"add_generation_prompt", CHAT, read_switch, AT(add_generation_prompt), 0, 0},
     {"continue_final_message", CHAT, read_switch, AT(continue_final_message), 0, 0},
     {"parse_control_tokens", CHAT, read_switch, AT(parse_control_tokens), 0, 0},
     {"hoist_system_messages", CHAT, read_switch, AT(hoist_system_messages), 0, 0},
+    {"tools", CHAT, NULL, 0, 0, 0},
+    {"tool_choice", CHAT, NULL, 0, 0, 0},
+    {"parallel_tool_calls", CHAT, read_opposite, AT(single_call), 0, 0},
+    {"enable_thinking", CHAT, NULL, 0, 0, 0},
+    {"reasoning_effort", CHAT, NULL, 0, 0, 0},
+    {"thinking_token_budget", CHAT, read_budget, AT(thinking_budget), -1, FLT_MAX},
+    {"separate_reasoning", CHAT, read_opposite, AT(keep_reasoning_in_content), 0, 0},
+    {"response_format", BOTH, NULL, 0, 0, 0},
+    {"structured_outputs", BOTH, NULL, 0, 0, 0},
+    {"guided_json", BOTH, NULL, 0, 0, 0},
+    {"guided_regex", BOTH, NULL, 0, 0, 0},
+    {"guided_choice", BOTH, NULL, 0, 0, 0},
+    {"input", EMBEDDINGS, NULL, 0, 0, 0},
+    {"dimensions", EMBEDDINGS, read_count, AT(options.embedding_size), 1, FLT_MAX},
+    {"encoding_format", EMBEDDINGS, read_encoding, 0, 0, 0},
     {0},
 };
 
 /* Options of OpenAI, vLLM, SGLang and llama.cpp that would change a result. Each is refused unless
  * it is false, empty or, as a JSON array lists them, one of the values that do nothing. Where there
- * is no array, false and {} ask for something too, and only null passes. */
+ * is no array, false and {} ask for something too, and only null passes. A route that has the field
+ * among its own is not asked. */
 static const struct unsupported_field {
     const char *name, *harmless;
 } unsupported_fields[] = {
     /* clang-format off */
     {"tools", "[]"}, {"tool_choice", "[\"none\", \"auto\"]"}, {"functions", "[]"},
-    {"function_call", "[\"none\", \"auto\"]"}, {"response_format", "[{\"type\": \"text\"}]"},
+    {"function_call", "[\"none\", \"auto\"]"},
     {"suffix", "[]"}, {"modalities", "[[\"text\"]]"}, {"audio", "[]"}, {"moderation", "[]"},
     {"reasoning_effort", "[]"}, {"verbosity", "[\"medium\"]"}, {"web_search_options", NULL},
-    {"structured_outputs", "[]"}, {"guided_json", NULL}, {"guided_regex", "[]"},
-    {"guided_choice", "[]"}, {"guided_grammar", "[]"}, {"structural_tag", "[]"},
+    {"guided_grammar", "[]"}, {"structural_tag", "[]"},
     {"use_beam_search", "[]"}, {"length_penalty", "[1]"}, {"min_tokens", "[0]"},
     {"include_stop_str_in_output", "[]"}, {"truncate_prompt_tokens", "[]"},
     {"allowed_token_ids", "[]"}, {"bad_words", "[]"}, {"logits_processors", "[]"},
@@ -255,12 +289,6 @@ static const struct unsupported_field {
 
 /* ---- Fields that are not ours ---- */
 
-static bool is_empty(const json_t *value) {
-    bool sized = json_is_string(value) || json_is_array(value) || json_is_object(value);
-    size_t size = json_string_length(value) + json_array_size(value) + json_object_size(value);
-    return json_is_null(value) || json_is_false(value) || (sized && !size);
-}
-
 static bool is_listed(const json_t *value, const char *list_text) {
     json_t *list = json_loads(list_text, 0, NULL);
     bool listed = false;
@@ -276,12 +304,19 @@ static bool is_listed(const json_t *value, const char *list_text) {
 
 static bool does_nothing(const struct unsupported_field *entry, const json_t *value) {
     if (!entry->harmless) return json_is_null(value);
-    return is_empty(value) || is_listed(value, entry->harmless);
+    return is_empty_value(value) || is_listed(value, entry->harmless);
+}
+
+static bool is_field_of(openai_route route, const char *name) {
+    for (const field *entry = fields; entry->name; entry++) {
+        if (strcmp(entry->name, name) == 0 && entry->routes & (1U << route)) return true;
+    }
+    return false;
 }
 
 /* Says where an option belongs, if Keel has it in another place. */
 static const char *advice_on(const char *name) {
-    if (strcmp(name, "enable_thinking") == 0) return " here; put it in chat_template_kwargs";
+    if (is_field_of(OPENAI_CHAT, name)) return " here; it works only in chat completions";
     bool wraps = strcmp(name, "extra_body") == 0 || strcmp(name, "sampling_params") == 0;
     return wraps ? "; put its fields at the top of the request" : "";
 }
@@ -290,18 +325,17 @@ static const char *advice_on(const char *name) {
  * unless it belongs to the other route or is a slip of the finger away from one of ours. */
 static bool check_name(openai_route route, const char *name, const json_t *value,
                        openai_error *error) {
+    if (is_field_of(route, name)) return true;
     for (const struct unsupported_field *entry = unsupported_fields; entry->name; entry++) {
         if (strcmp(entry->name, name) != 0) continue;
         return does_nothing(entry, value) ||
                openai_fail(error, OPENAI_UNSUPPORTED_PARAMETER, name, "%s is not supported%s", name,
                            advice_on(name));
     }
-    if (is_empty(value)) return true;
+    if (is_empty_value(value) || route == OPENAI_EMBEDDINGS) return true;
     suggestion search = {.typed = name};
-    for (const field *entry = fields; entry->name; entry++) {
-        if (strcmp(entry->name, name) == 0 && entry->routes & (1U << route)) return true;
+    for (const field *entry = fields; strcmp(entry->name, FIRST_UNCORRECTED) != 0; entry++)
         suggestion_consider(&search, entry->name);
-    }
     if (!search.best) return true;
     if (strcmp(search.best, name) == 0) {
         return openai_fail(error, OPENAI_UNSUPPORTED_PARAMETER, name, "%s works only in %s", name,

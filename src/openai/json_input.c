@@ -131,3 +131,20 @@ bool openai_parse_seed(const char *text, uint64_t *seed) {
     *seed = negative ? (uint64_t)strtoll(text, &end, 10) : strtoull(text, &end, 10);
     return !errno && !*end;
 }
+
+bool is_empty_value(const json_t *value) {
+    bool sized = json_is_string(value) || json_is_array(value) || json_is_object(value);
+    size_t size = json_string_length(value) + json_array_size(value) + json_object_size(value);
+    return !value || json_is_null(value) || json_is_false(value) || (sized && !size);
+}
+
+bool is_word(const json_t *value, const char *word) {
+    return json_string_length(value) == strlen(word) && strcmp(json_string_value(value), word) == 0;
+}
+
+void write_json(buffer *out, const json_t *value, size_t flags) {
+    char *text = json_dumps(value ? value : json_null(), flags | JSON_ENCODE_ANY);
+    out->failed |= !text;
+    if (text) buffer_text(out, text);
+    free(text);
+}

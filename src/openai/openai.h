@@ -1,8 +1,8 @@
-/* OpenAI's completions and chat completions, from a request's body to its response, with no I/O.
+/* OpenAI's and Anthropic's APIs, from a request's body to its response, with no I/O.
  * Nothing here waits for the engine. A call is used by one thread at a time:
  *
  *     openai_parse_json, openai_call_create, openai_call_submit,
- *     then after each notification openai_call_pump and, if it streams, openai_call_next_chunk,
+ *     then after each notification openai_call_pump and, if it streams, openai_call_next_events,
  *     and once it has ended openai_call_error or openai_call_response.
  *
  * docs/requests.md describes the fields. */
@@ -21,6 +21,15 @@ enum {
     OPENAI_MAX_N = 128,
     OPENAI_MAX_CHOICES = 2048 /* prompts times n */
 };
+
+/* The last two are translated to a chat completion. */
+typedef enum openai_route {
+    OPENAI_COMPLETIONS,
+    OPENAI_CHAT,
+    OPENAI_EMBEDDINGS,
+    OPENAI_RESPONSES,
+    OPENAI_MESSAGES
+} openai_route;
 
 /* ---- Errors ---- */
 
@@ -73,6 +82,9 @@ void openai_write_error_members(buffer *out, const openai_error *error);
 /* Writes a whole body, {"error": {...}}. */
 void openai_write_error(buffer *out, const openai_error *error);
 
+/* The same in Anthropic's shape. */
+void openai_write_messages_error(buffer *out, const openai_error *error);
+
 /* ---- What all calls share ---- */
 
 /* Sampling settings that stand between a request's and the model's. A negative one is not set. */
@@ -117,7 +129,8 @@ json_t *openai_parse_json(const char *text, size_t length, openai_error *error);
 /* A member of an object, or NULL if it is absent or null. */
 json_t *given_field(const json_t *object, const char *name);
 
-typedef enum openai_route { OPENAI_COMPLETIONS, OPENAI_CHAT } openai_route;
+/* Whether a value is this string, which is not empty. */
+bool is_word(const json_t *value, const char *word);
 
 typedef struct openai_call openai_call;
 
@@ -155,6 +168,9 @@ typedef struct openai_usage {
 
 openai_usage openai_call_usage(const openai_call *call);
 
+/* What the call has left out of the request, or NULL. */
+const char *openai_call_warning(const openai_call *call);
+
 /* The reply's id, such as "cmpl-" and 32 digits. */
 const char *openai_call_id(const openai_call *call);
 
@@ -164,10 +180,21 @@ size_t openai_call_unwritten_bytes(const openai_call *call);
 /* Writes the whole response of a call that has ended without an error. */
 void openai_call_response(const openai_call *call, buffer *out);
 
-/* Writes the JSON of one chunk, which holds all that one choice has gained, or returns false if
- * none is due. A call that fails ends with its error's body. The stream is over when the call has
- * ended and this returns false; framing and [DONE] are the caller's. */
+/* For the two completion routes: writes the JSON of one chunk, which holds all that one choice has
+ * gained, or returns false if none is due. A call that fails ends with its error's body. The stream
+ * is over when the call has ended and this returns false; framing and [DONE] are the caller's. */
 bool openai_call_next_chunk(openai_call *call, buffer *out);
+
+/* Writes some server-sent events with their framing, or returns false if none is due. The call must
+ * not have failed. The stream is over when the call has ended and this returns false. */
+bool openai_call_next_events(openai_call *call, buffer *out);
+
+/* Writes the last events of a stream that ends with an error. */
+void openai_call_error_events(const openai_call *call, const openai_error *error, buffer *out);
+
+/* Answers /v1/messages/count_tokens. */
+bool openai_count_tokens(const openai_service *service, json_t *body, buffer *out,
+                         openai_error *error);
 
 /* ---- The tokenizer, as vLLM offers it. Each writes a whole response, or fails. ---- */
 

@@ -1,12 +1,13 @@
-/* Turns `prompt` or `messages` into token ids. */
+/* Turns `prompt`, `input` or `messages` into token ids. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "openai/request.h"
+#include "openai/tool_history.h"
 
 static bool allocate_prompts(request *parsed, size_t count, openai_error *error) {
     if (count * (size_t)parsed->options.n > OPENAI_MAX_CHOICES) {
-        return openai_fail(error, OPENAI_INVALID_VALUE, "prompt",
+        return openai_fail(error, OPENAI_INVALID_VALUE, prompt_field(parsed),
                            "%zu prompts with n = %d make more than %d choices", count,
                            parsed->options.n, OPENAI_MAX_CHOICES);
     }
@@ -23,7 +24,7 @@ static bool encode(const request *parsed, const char *text, size_t length, bool 
     size_t count;
     uint32_t flags = add_special ? KEEL_ENCODE_ADD_SPECIAL : 0;
     if (keel_tokenizer_encode(parsed->tokenizer, text, length, flags, &tokens, &count, &cause)) {
-        fail_from_library(error, &cause, "prompt");
+        fail_from_library(error, &cause, prompt_field(parsed));
         return false;
     }
     buffer_append(ids, tokens, count * sizeof *tokens);
@@ -36,7 +37,7 @@ static bool encode(const request *parsed, const char *text, size_t length, bool 
 static bool read_text_prompt(const request *parsed, const json_t *value, request_prompt *prompt,
                              openai_error *error) {
     if (!parsed->tokenizer) {
-        return openai_fail(error, OPENAI_INVALID_VALUE, "prompt",
+        return openai_fail(error, OPENAI_INVALID_VALUE, prompt_field(parsed),
                            "this model has no tokenizer, so a prompt must be a list of token ids");
     }
     const char *text = json_string_value(value);
@@ -48,17 +49,18 @@ static bool read_text_prompt(const request *parsed, const json_t *value, request
 static bool read_id_prompt(const request *parsed, const json_t *value, request_prompt *prompt,
                            openai_error *error) {
     if (!json_is_array(value)) {
-        return openai_fail(error, OPENAI_INVALID_VALUE, "prompt",
-                           "prompt must be a string, a list of token ids, or a list of either");
+        return openai_fail(error, OPENAI_INVALID_VALUE, prompt_field(parsed),
+                           "%s must be a string, a list of token ids, or a list of either",
+                           prompt_field(parsed));
     }
-    if (!read_token_ids(value, "prompt", &prompt->ids, error)) return false;
+    if (!read_token_ids(value, prompt_field(parsed), &prompt->ids, error)) return false;
     if (!parsed->echo || !parsed->tokenizer || !prompt->ids.length) return true;
     keel_error cause;
     char *text;
     size_t length;
     if (keel_tokenizer_decode(parsed->tokenizer, ids_in(&prompt->ids), id_count(&prompt->ids), 0,
                               &text, &length, &cause)) {
-        return fail_from_library(error, &cause, "prompt");
+        return fail_from_library(error, &cause, prompt_field(parsed));
     }
     buffer_append(&prompt->text, text, length);
     keel_free(text);
@@ -104,19 +106,18 @@ static bool append_wrapped(const request *parsed, const int32_t *tokens, size_t 
     return encoded;
 }
 
-static bool encode_chat(request *parsed, keel_model *model, const keel_chat *chat,
-                        openai_error *error) {
+static bool encode_chat(request *parsed, const keel_chat_template *chat_template,
+                        const keel_chat *chat, openai_error *error) {
     keel_error cause;
-    const keel_chat_template *chat_template;
     request_prompt *prompt = &parsed->prompts[0];
     int32_t *tokens;
     size_t count;
-    if (keel_model_get_chat_template(model, &chat_template, &cause) ||
-        keel_chat_encode_with_marks(chat_template, chat, &tokens, &count, &prompt->marks,
+    if (keel_chat_encode_with_marks(chat_template, chat, &tokens, &count, &prompt->marks,
                                     &prompt->mark_count, &cause)) {
         const char *param = "messages";
         if (strcmp(cause.field, "template_arguments") == 0) param = "chat_template_kwargs";
-        if (strcmp(cause.field, "continue_final_message") == 0) param = cause.field;
+        if (strcmp(cause.field, "continue_final_message") == 0 || strcmp(cause.field, "tools") == 0)
+            param = cause.field;
         return fail_from_library(error, &cause, param);
     }
     buffer *ids = &prompt->ids;
@@ -130,41 +131,89 @@ static bool encode_chat(request *parsed, keel_model *model, const keel_chat *cha
     return appended && (!ids->failed || fail_for_memory(error));
 }
 
-static bool read_chat_prompt(request *parsed, keel_model *model, const json_t *messages,
-                             const json_t *arguments, openai_error *error) {
-    if (!json_array_size(messages)) {
-        return openai_fail(error, OPENAI_INVALID_VALUE, "messages",
-                           "messages must be a list of at least one message");
-    }
-    if (arguments && !json_is_object(arguments)) {
+/* The template's variables, with those that fields of the request stand for. */
+static bool read_template_arguments(const json_t *body, json_t **arguments, openai_error *error) {
+    json_t *given = given_field(body, "chat_template_kwargs"),
+           *thinks = given_field(body, "enable_thinking");
+    json_t *effort = given_field(body, "reasoning_effort");
+    if (is_empty_value(effort)) effort = NULL;
+    if (given && !json_is_object(given))
         return openai_fail(error, OPENAI_INVALID_VALUE, "chat_template_kwargs",
                            "chat_template_kwargs must be an object");
-    }
-    if (!allocate_prompts(parsed, 1, error)) return false;
-    char *messages_text = json_dumps(messages, JSON_COMPACT);
-    char *arguments_text = arguments ? json_dumps(arguments, JSON_COMPACT) : NULL;
+    if (thinks && !json_is_boolean(thinks))
+        return openai_fail(error, OPENAI_INVALID_VALUE, "enable_thinking",
+                           "enable_thinking must be true or false");
+    if (effort && !json_is_string(effort))
+        return openai_fail(error, OPENAI_INVALID_VALUE, "reasoning_effort",
+                           "reasoning_effort must be a string");
+    if (effort && !thinks) thinks = json_boolean(!is_word(effort, "none"));
+    *arguments = json_pack("{s:O*, s:O*}", "enable_thinking", thinks, "reasoning_effort",
+                           is_word(effort, "none") ? NULL : effort);
+    return (*arguments && (!given || json_object_update(*arguments, given) == 0)) ||
+           fail_for_memory(error);
+}
+
+static bool render_chat(request *parsed, const keel_chat_template *chat_template,
+                        const json_t *body, const json_t *arguments, openai_error *error) {
+    const keel_tool_format format = keel_chat_template_tool_format(chat_template);
+    const json_t *tools = given_field(body, "tools");
+    const bool passes_tools = !is_empty_value(tools) && format != KEEL_TOOLS_GENERIC;
+    json_t *messages = adapt_tool_history(given_field(body, "messages"), tools, format);
+    char *messages_text = json_dumps(messages, JSON_COMPACT),
+         *arguments_text = json_dumps(arguments, JSON_COMPACT);
+    char *tools_text = passes_tools ? json_dumps(tools, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
+    json_decref(messages);
     keel_chat chat = {
         .size = sizeof chat,
         .messages = messages_text,
+        .tools = tools_text,
         .template_arguments = arguments_text,
         .omit_generation_prompt = !parsed->add_generation_prompt || parsed->continue_final_message,
         .continue_final_message = parsed->continue_final_message,
         .parse_control_tokens = parsed->parse_control_tokens,
         .hoist_system_messages = parsed->hoist_system_messages,
     };
-    bool dumped = messages_text && (arguments_text || !arguments);
-    bool encoded = dumped ? encode_chat(parsed, model, &chat, error) : fail_for_memory(error);
+    bool dumped = messages_text && arguments_text && (tools_text || !passes_tools);
+    bool encoded =
+        dumped ? encode_chat(parsed, chat_template, &chat, error) : fail_for_memory(error);
     free(messages_text);
     free(arguments_text);
+    free(tools_text);
     return encoded;
 }
 
+static bool read_chat_prompt(request *parsed, keel_model *model, const json_t *body,
+                             openai_error *error) {
+    if (!json_array_size(given_field(body, "messages"))) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "messages",
+                           "messages must be a list of at least one message");
+    }
+    json_t *arguments = NULL;
+    const keel_chat_template *chat_template;
+    keel_error cause;
+    bool valid =
+        read_template_arguments(body, &arguments, error) && allocate_prompts(parsed, 1, error);
+    if (valid) {
+        valid = keel_model_get_chat_template(model, &chat_template, &cause)
+                    ? fail_from_library(error, &cause, "messages")
+                    : render_chat(parsed, chat_template, body, arguments, error);
+    }
+    json_decref(arguments);
+    return valid;
+}
+
+const char *prompt_field(const request *parsed) {
+    return parsed->route == OPENAI_CHAT         ? "messages"
+           : parsed->route == OPENAI_EMBEDDINGS ? "input"
+                                                : "prompt";
+}
+
 bool read_prompts(request *parsed, keel_model *model, const json_t *body, openai_error *error) {
-    const char *name = parsed->route == OPENAI_CHAT ? "messages" : "prompt";
+    const char *name = prompt_field(parsed);
     const json_t *value = given_field(body, name);
     if (!value) {
         return openai_fail(error, OPENAI_MISSING_PARAMETER, name, "the request has no %s", name);
     }
-    if (parsed->route == OPENAI_COMPLETIONS) return read_completion_prompts(parsed, value, error);
-    return read_chat_prompt(parsed, model, value, given_field(body, "chat_template_kwargs"), error);
+    return parsed->route == OPENAI_CHAT ? read_chat_prompt(parsed, model, body, error)
+                                        : read_completion_prompts(parsed, value, error);
 }

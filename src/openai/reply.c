@@ -70,13 +70,25 @@ static void finish_prompt(const request *parsed, reply_prompt *prompt) {
     prompt->heard = true;
 }
 
-static void start_choice(const request *parsed, reply_choice *choice) {
+/* The ids of calls replay with the rest of a reply, and differ from those of other turns. */
+static uint64_t call_id_seed(const request_prompt *prompt, int32_t choice) {
+    uint64_t seed = chain_hash(prompt->seed + 1, (uint64_t)choice);
+    for (size_t i = 0; i < id_count(&prompt->ids); i++) {
+        seed = chain_hash(seed, (uint64_t)ids_in(&prompt->ids)[i]);
+        seed ^= seed >> 32;
+    }
+    return chain_hash(seed, 0);
+}
+
+static bool start_choice(const request *parsed, reply_choice *choice, int32_t index) {
     reply_prompt *prompt = choice->prompt;
     if (!prompt->heard) finish_prompt(parsed, prompt);
     buffer_append(&choice->text, prompt->source->text.data, prompt->source->text.length);
     choice->text_characters = choice->next_offset = prompt->text_characters;
     choice->logits_hash = prompt->logits_hash;
     choice->heard = true;
+    return !parsed->format ||
+           parts_begin(&choice->parts, parsed->format, call_id_seed(prompt->source, index));
 }
 
 static void record_token(const request *parsed, reply_choice *choice, const keel_event *event) {
@@ -97,6 +109,9 @@ static void record_token(const request *parsed, reply_choice *choice, const keel
 static void record_finish(const request *parsed, reply_choice *choice, const keel_event *event) {
     choice->finish_reason = event->finish_reason;
     choice->stop_token = event->stop_token;
+    if (event->embedding)
+        buffer_append(&choice->embedding, event->embedding,
+                      (size_t)event->embedding_size * sizeof(float));
     choice->prompt->cached_tokens = event->cached_tokens;
     for (size_t i = 0; event->stop_string && i < parsed->options.stop_count; i++) {
         const char *stop = parsed->options.stop[i];
@@ -120,16 +135,21 @@ bool reply_record(openai_call *call, size_t index, const keel_event *event) {
     }
     reply_choice *choice =
         &call->choices[index * (size_t)parsed->options.n + (size_t)event->choice];
-    if (!choice->heard) start_choice(parsed, choice);
+    if (!choice->heard && !start_choice(parsed, choice, event->choice))
+        return fail_for_memory(&call->error);
     if (event->kind == KEEL_EVENT_TOKEN) {
         record_token(parsed, choice, event);
     } else {
         record_finish(parsed, choice, event);
         call->unfinished--;
     }
-    buffer_append(&choice->text, event->text, event->text_length);
+    if (!parsed->format) {
+        buffer_append(&choice->text, event->text, event->text_length);
+    } else if (!parts_record(&choice->parts, event)) {
+        return fail_for_memory(&call->error);
+    }
     choice->text_characters += count_characters(event->text, event->text_length);
-    bool lost =
-        prompt->scores.failed || choice->text.failed || choice->ids.failed || choice->scores.failed;
+    bool lost = prompt->scores.failed || choice->text.failed || choice->ids.failed ||
+                choice->scores.failed || choice->embedding.failed;
     return !lost || fail_for_memory(&call->error);
 }

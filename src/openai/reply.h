@@ -2,7 +2,11 @@
 #ifndef KEEL_OPENAI_REPLY_H
 #define KEEL_OPENAI_REPLY_H
 
+#include <stdatomic.h>
+
+#include "openai/parts.h"
 #include "openai/request.h"
+#include "openai/translation.h"
 
 typedef struct scored_token {
     int32_t token;
@@ -26,6 +30,8 @@ typedef struct reply_prompt {
 typedef struct reply_choice {
     reply_prompt *prompt;
     buffer text, ids, scores; /* what no chunk has carried yet */
+    reply_parts parts;        /* a chat has these instead of `text` */
+    buffer embedding;         /* float */
     size_t token_count, text_characters, next_offset;
     uint64_t logits_hash;
     keel_finish_reason finish_reason;
@@ -37,6 +43,8 @@ typedef struct reply_choice {
 
 struct openai_call {
     const openai_service *service;
+    openai_route route;
+    translation translation; /* without its body */
     request request;
     char id[48];
     int64_t created;
@@ -49,8 +57,9 @@ struct openai_call {
     openai_observer *observer; /* may be NULL */
     void *observer_argument;
 
-    size_t next_to_stream; /* choices take turns */
-    bool stream_begun, stream_ended;
+    size_t next_to_stream;     /* choices take turns */
+    atomic_size_t event_count; /* a failure may be written while a worker writes events */
+    bool stream_begun, stream_ended, said_done;
 };
 
 /* Records an event of prompt number `index`. If the call cannot go on, fills in its error and
@@ -60,5 +69,14 @@ bool reply_record(openai_call *call, size_t index, const keel_event *event);
 /* Writes the value of a choice's `logprobs`: the scored_tokens of `echoed`, then of `generated`. */
 void write_logprobs(buffer *out, const request *parsed, const buffer *echoed,
                     const buffer *generated);
+
+/* Writes the model, the fingerprint and any warning, and with `seeds` how to replay the call. */
+void write_provenance(buffer *out, const openai_call *call, bool seeds);
+
+/* Writes a choice's `message`, or its `delta`, after which its parts must be marked as sent. */
+void write_chat_message(buffer *out, const reply_choice *choice, bool chunk);
+void mark_chat_message_sent(reply_parts *parts);
+
+void write_embeddings(buffer *out, const openai_call *call);
 
 #endif

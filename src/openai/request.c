@@ -95,8 +95,8 @@ static bool check_combinations(request *parsed, const json_t *body, openai_error
     return true;
 }
 
-bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
-                   openai_error *error) {
+bool request_parse_prompts(request *parsed, const openai_service *service, openai_route route,
+                           json_t *body, openai_error *error) {
     keel_error cause;
     if (keel_model_get_tokenizer(service->model, &parsed->tokenizer, &cause) != KEEL_OK) {
         return fail_from_library(error, &cause, NULL);
@@ -107,7 +107,9 @@ bool request_parse(request *parsed, const openai_service *service, openai_route 
         options->max_tokens = DEFAULT_COMPLETION_TOKENS;
     }
     parsed->route = route;
-    parsed->add_special_tokens = route == OPENAI_COMPLETIONS;
+    parsed->add_special_tokens = route != OPENAI_CHAT;
+    parsed->thinking_budget = -1;
+    options->embedding = route == OPENAI_EMBEDDINGS;
     parsed->add_generation_prompt = true;
     if (!read_fields(parsed, body, error) || !check_combinations(parsed, body, error)) return false;
     options->prompt_logprobs = parsed->echo && (options->logprobs || options->logits_hash);
@@ -115,7 +117,15 @@ bool request_parse(request *parsed, const openai_service *service, openai_route 
            read_seeds(parsed, service, body, error);
 }
 
+bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
+                   openai_error *error) {
+    return request_parse_prompts(parsed, service, route, body, error) &&
+           (route == OPENAI_EMBEDDINGS || read_reply_shape(parsed, service->model, body, error));
+}
+
 void request_free(request *parsed) {
+    keel_reply_format_destroy(parsed->format);
+    keel_grammar_release(parsed->grammar);
     for (size_t i = 0; i < parsed->prompt_count; i++) {
         buffer_free(&parsed->prompts[i].ids);
         buffer_free(&parsed->prompts[i].text);

@@ -14,7 +14,7 @@ typedef struct request_prompt {
 } request_prompt;
 
 typedef struct request {
-    openai_route route;
+    openai_route route;              /* never one that is translated */
     const keel_tokenizer *tokenizer; /* NULL if the model has none */
     request_prompt *prompts;
     size_t prompt_count;
@@ -25,7 +25,12 @@ typedef struct request {
     keel_request_options options;
     buffer stop_text, stops, stop_ids, biases, cache_salt;
 
-    bool echo, return_token_ids, return_tokens_as_token_ids;
+    keel_reply_format *format; /* of a chat */
+    keel_grammar *grammar;     /* of a completion */
+    int32_t thinking_budget;   /* or -1 */
+    bool single_call, keep_reasoning_in_content;
+
+    bool base64, echo, return_token_ids, return_tokens_as_token_ids;
     bool stream, include_usage, continuous_usage_stats;
 
     /* How the prompts were made. */
@@ -36,11 +41,27 @@ typedef struct request {
 /* Fills in a zeroed request. Free it whether or not this succeeds. */
 bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
                    openai_error *error);
+
+/* Only as much of that as gives the prompts. */
+bool request_parse_prompts(request *parsed, const openai_service *service, openai_route route,
+                           json_t *body, openai_error *error);
 void request_free(request *parsed);
 
-/* The steps of request_parse: the options over their defaults, then the prompts. */
+/* The steps of request_parse: the options over their defaults, the prompts, then what the
+ * reply may be. */
 bool read_fields(request *parsed, json_t *body, openai_error *error);
 bool read_prompts(request *parsed, keel_model *model, const json_t *body, openai_error *error);
+
+bool read_reply_shape(request *parsed, keel_model *model, const json_t *body, openai_error *error);
+
+/* The field that holds the prompts. */
+const char *prompt_field(const request *parsed);
+
+/* Whether a value is absent, null, false or has a length of 0. */
+bool is_empty_value(const json_t *value);
+
+/* Writes a value with these flags of Jansson's, or null for NULL. */
+void write_json(buffer *out, const json_t *value, size_t flags);
 
 /* Appends the elements of a JSON array to `ids` unless one cannot be a token id. */
 bool read_token_ids(const json_t *array, const char *param, buffer *ids, openai_error *error);

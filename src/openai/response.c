@@ -2,7 +2,7 @@
  * only one, so the two cannot disagree. */
 #include <inttypes.h>
 
-#include "openai/reply.h"
+#include "openai/typed_events.h"
 
 static void write_ids(buffer *out, const char *name, const buffer *ids) {
     buffer_key(out, name);
@@ -40,6 +40,13 @@ void openai_write_fingerprint(buffer *out, const openai_service *service) {
                   runtime->dequantized ? "-expanded" : "");
 }
 
+void write_provenance(buffer *out, const openai_call *call, bool seeds) {
+    buffer_member(out, "model", call->service->model_name);
+    openai_write_fingerprint(out, call->service);
+    if (seeds) write_seeds(out, &call->request);
+    if (openai_call_warning(call)) buffer_member(out, "warning", openai_call_warning(call));
+}
+
 /* Opens a response or a chunk. The first also says how to replay the call. */
 static void write_head(buffer *out, const openai_call *call, bool chunk, bool first) {
     const request *parsed = &call->request;
@@ -48,9 +55,7 @@ static void write_head(buffer *out, const openai_call *call, bool chunk, bool fi
     buffer_member(out, "id", call->id);
     buffer_member(out, "object", parsed->route == OPENAI_CHAT ? chat_object : "text_completion");
     buffer_format(out, ",\"created\":%" PRId64, call->created);
-    buffer_member(out, "model", call->service->model_name);
-    openai_write_fingerprint(out, call->service);
-    if (first) write_seeds(out, parsed);
+    write_provenance(out, call, first);
     if (first && parsed->return_token_ids && parsed->route == OPENAI_CHAT) {
         write_ids(out, "prompt_token_ids", &parsed->prompts[0].ids);
     }
@@ -66,14 +71,12 @@ static void write_usage(buffer *out, const openai_call *call) {
 }
 
 static void write_text(buffer *out, const request *parsed, const reply_choice *choice, bool chunk) {
-    bool chat = parsed->route == OPENAI_CHAT;
-    if (chat) {
-        buffer_key(out, chunk ? "delta" : "message");
-        buffer_text(out, choice->opened ? "{" : "{\"role\":\"assistant\"");
+    if (parsed->route == OPENAI_CHAT) {
+        write_chat_message(out, choice, chunk);
+        return;
     }
-    buffer_key(out, chat ? "content" : "text");
+    buffer_key(out, "text");
     buffer_string(out, choice->text.data, choice->text.length);
-    if (chat) buffer_text(out, "}");
 }
 
 static void write_ending(buffer *out, const request *parsed, const reply_choice *choice) {
@@ -82,7 +85,10 @@ static void write_ending(buffer *out, const request *parsed, const reply_choice 
         return;
     }
     bool stopped = choice->finish_reason == KEEL_FINISH_STOP;
-    buffer_member(out, "finish_reason", stopped ? "stop" : "length");
+    buffer_member(out, "finish_reason",
+                  !stopped                             ? "length"
+                  : parts_end_in_calls(&choice->parts) ? "tool_calls"
+                                                       : "stop");
     if (choice->stop_token >= 0) {
         buffer_format(out, ",\"stop_reason\":%d", choice->stop_token);
     } else {
@@ -113,7 +119,14 @@ static void write_choice(buffer *out, const openai_call *call, size_t index, boo
     buffer_text(out, "}");
 }
 
-void openai_call_response(const openai_call *call, buffer *out) {
+/* NULL for the other routes. */
+static const typed_api *typed_api_of(const openai_call *call) {
+    return call->route == OPENAI_RESPONSES  ? &responses_api
+           : call->route == OPENAI_MESSAGES ? &messages_api
+                                            : NULL;
+}
+
+static void write_completion(buffer *out, const openai_call *call) {
     write_head(out, call, false, true);
     buffer_text(out, ",\"choices\":[");
     for (size_t i = 0; i < call->choice_count; i++) write_choice(out, call, i, false);
@@ -122,12 +135,22 @@ void openai_call_response(const openai_call *call, buffer *out) {
     buffer_text(out, "}");
 }
 
+void openai_call_response(const openai_call *call, buffer *out) {
+    if (typed_api_of(call)) {
+        typed_api_of(call)->write_whole(out, call);
+    } else if (call->route == OPENAI_EMBEDDINGS) {
+        write_embeddings(out, call);
+    } else {
+        write_completion(out, call);
+    }
+}
+
 /* ---- Streams ---- */
 
 static bool has_news(const reply_choice *choice) {
     if (!choice->heard || choice->closed) return false;
-    return !choice->opened || choice->text.length || choice->ids.length || choice->scores.length ||
-           choice->finish_reason != KEEL_FINISH_NONE;
+    return !choice->opened || choice->text.length || choice->parts.unsent_bytes ||
+           choice->ids.length || choice->scores.length || choice->finish_reason != KEEL_FINISH_NONE;
 }
 
 static void write_choice_chunk(buffer *out, openai_call *call, size_t index) {
@@ -144,6 +167,7 @@ static void write_choice_chunk(buffer *out, openai_call *call, size_t index) {
 
     reply_choice *choice = &call->choices[index];
     choice->text.length = choice->ids.length = choice->scores.length = 0;
+    mark_chat_message_sent(&choice->parts);
     choice->opened = call->stream_begun = true;
     choice->closed = choice->finish_reason != KEEL_FINISH_NONE;
 }
@@ -171,16 +195,45 @@ bool openai_call_next_chunk(openai_call *call, buffer *out) {
     return true;
 }
 
+bool openai_call_next_events(openai_call *call, buffer *out) {
+    if (typed_api_of(call)) return write_typed_events(out, call, typed_api_of(call));
+    const size_t start = out->length;
+    buffer_text(out, "data: ");
+    if (openai_call_next_chunk(call, out)) {
+        buffer_text(out, "\n\n");
+        return true;
+    }
+    out->length = start;
+    if (!call->stream_ended || call->said_done) return false;
+    buffer_text(out, "data: [DONE]\n\n");
+    return call->said_done = true;
+}
+
+void openai_call_error_events(const openai_call *call, const openai_error *error, buffer *out) {
+    if (call->route == OPENAI_MESSAGES) {
+        buffer_text(out, "event: error\ndata: ");
+        openai_write_messages_error(out, error);
+        buffer_text(out, "\n\n");
+    } else if (call->route == OPENAI_RESPONSES) {
+        write_responses_failure(out, call, error);
+    } else {
+        buffer_text(out, "data: ");
+        openai_write_error(out, error);
+        buffer_text(out, "\n\ndata: [DONE]\n\n");
+    }
+}
+
 /* ---- Sizes ---- */
 
 size_t openai_call_unwritten_bytes(const openai_call *call) {
-    enum { CHUNK_BYTES = 400, LOGPROB_BYTES = 80, ID_BYTES = 7 };
+    enum { CHUNK_BYTES = 400, LOGPROB_BYTES = 80, ID_BYTES = 7, FLOAT_GROWTH = 4 };
     const request *parsed = &call->request;
     size_t bytes = 0, scores = 0, ids = 0;
     for (size_t i = 0; i < call->choice_count; i++) {
         const reply_choice *choice = &call->choices[i];
         if (!has_news(choice)) continue;
-        bytes += CHUNK_BYTES + choice->text.length;
+        bytes += CHUNK_BYTES + choice->text.length + choice->parts.unsent_bytes +
+                 choice->embedding.length * FLOAT_GROWTH;
         scores += choice->scores.length + (choice->opened ? 0 : choice->prompt->scores.length);
         ids += id_count(&choice->ids);
         if (parsed->return_token_ids && !choice->opened) {

@@ -1,5 +1,6 @@
-/* /tokenize, /detokenize and /tokenizer_info. */
+/* /tokenize, /detokenize, /tokenizer_info and /v1/messages/count_tokens. */
 #include "openai/request.h"
+#include "openai/translation.h"
 
 static const keel_tokenizer *require_tokenizer(const openai_service *service, openai_error *error) {
     const keel_tokenizer *tokenizer;
@@ -54,7 +55,7 @@ bool openai_tokenize(const openai_service *service, json_t *body, buffer *out,
     }
     request parsed = {0};
     openai_route route = given_field(body, "messages") ? OPENAI_CHAT : OPENAI_COMPLETIONS;
-    bool valid = request_parse(&parsed, service, route, body, error);
+    bool valid = request_parse_prompts(&parsed, service, route, body, error);
     if (valid) write_tokens(out, service, &parsed, json_is_true(with_texts));
     request_free(&parsed);
     return valid;
@@ -108,4 +109,16 @@ bool openai_tokenizer_info(const openai_service *service, buffer *out, openai_er
                   has_template ? keel_chat_template_source(chat_template) : NULL);
     buffer_text(out, "}");
     return true;
+}
+
+bool openai_count_tokens(const openai_service *service, json_t *body, buffer *out,
+                         openai_error *error) {
+    translation translated = {0};
+    request parsed = {0};
+    bool valid = translate(&translated, OPENAI_MESSAGES, body, error) &&
+                 request_parse_prompts(&parsed, service, OPENAI_CHAT, translated.chat, error);
+    if (valid) buffer_format(out, "{\"input_tokens\":%zu}", id_count(&parsed.prompts[0].ids));
+    request_free(&parsed);
+    translation_free(&translated);
+    return valid;
 }

@@ -74,6 +74,9 @@ bool check_api_key(const server_options *options, const http_request *request,
     if (!options->api_key) return true;
     const char *authorization = request->headers[HTTP_AUTHORIZATION];
     const char *key = authorization ? after_prefix(authorization, "Bearer ") : NULL;
+    const char *anthropic_key = request->headers[HTTP_API_KEY];
+    if (anthropic_key && is_same_secret(anthropic_key, options->api_key)) return true;
+    if (!key) key = anthropic_key;
     if (!key) {
         return openai_fail(error, OPENAI_INVALID_API_KEY, NULL,
                            "this server needs an API key, as in Authorization: Bearer KEY");

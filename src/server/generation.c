@@ -72,6 +72,8 @@ static bool begin(task *base, json_t *body, openai_error *error) {
     generation *self = (generation *)base;
     self->call = openai_call_create(base->server->service, self->route, body, error);
     if (!self->call) return false;
+    const char *warning = openai_call_warning(self->call);
+    if (warning) base->server->options->report("%s: %s", openai_call_id(self->call), warning);
     size_t choices = openai_call_choice_count(self->call);
     self->last_token = calloc(choices, sizeof *self->last_token);
     if (!self->last_token) return fail_for_memory(error);
@@ -103,17 +105,14 @@ static void write_response(void *argument) {
 static void write_chunks(generation *self, size_t enough) {
     buffer *out = &self->task.output;
     while (out->length < enough) {
-        size_t start = out->length;
-        buffer_text(out, "data: ");
-        if (openai_call_next_chunk(self->call, out)) {
-            buffer_text(out, "\n\n");
-            continue;
-        }
-        out->length = start;
+        if (openai_call_next_events(self->call, out)) continue;
         self->reply_written = self->call_ended;
-        if (self->reply_written) buffer_text(out, "data: [DONE]\n\n");
         return;
     }
+}
+
+static void write_failure(const task *base, const openai_error *error, buffer *out) {
+    openai_call_error_events(((const generation *)base)->call, error, out);
 }
 
 static void write_some_chunks(void *self) {
@@ -209,7 +208,7 @@ static void on_ping(evutil_socket_t socket, short events, void *argument) {
 }
 
 static void serve(server *owner, http_connection *connection, openai_route route) {
-    static const task_kind kind = {sizeof(generation), begin, resume, clean_up};
+    static const task_kind kind = {sizeof(generation), begin, resume, clean_up, write_failure};
     generation *self = (generation *)task_create(owner, connection, &kind);
     if (!self) return;
     self->route = route;
@@ -230,4 +229,16 @@ void serve_completion(server *owner, http_connection *connection) {
 
 void serve_chat_completion(server *owner, http_connection *connection) {
     serve(owner, connection, OPENAI_CHAT);
+}
+
+void serve_embeddings(server *owner, http_connection *connection) {
+    serve(owner, connection, OPENAI_EMBEDDINGS);
+}
+
+void serve_response(server *owner, http_connection *connection) {
+    serve(owner, connection, OPENAI_RESPONSES);
+}
+
+void serve_message(server *owner, http_connection *connection) {
+    serve(owner, connection, OPENAI_MESSAGES);
 }

@@ -6,5 +6,8 @@
 
 void serve_completion(server *owner, http_connection *connection);
 void serve_chat_completion(server *owner, http_connection *connection);
+void serve_embeddings(server *owner, http_connection *connection);
+void serve_response(server *owner, http_connection *connection);
+void serve_message(server *owner, http_connection *connection);
 
 #endif

@@ -40,7 +40,8 @@ enum {
     POST = 1,
     NEEDS_NO_KEY = 2,
     IS_PREFIX = 4,
-    IS_PROBE = 8 /* answers on any host name and past the limit of connections */
+    IS_ANTHROPIC = 8,
+    IS_PROBE = 16 /* answers on any host name and past the limit of connections */
 };
 
 typedef struct route {
@@ -52,6 +53,10 @@ typedef struct route {
 static const route routes[] = {
     {"/v1/chat/completions", POST, serve_chat_completion},
     {"/v1/completions", POST, serve_completion},
+    {"/v1/embeddings", POST, serve_embeddings},
+    {"/v1/responses", POST, serve_response},
+    {"/v1/messages", POST | IS_ANTHROPIC, serve_message},
+    {"/v1/messages/count_tokens", POST | IS_ANTHROPIC, serve_token_count},
     {"/v1/models", GET, serve_model_list},
     {MODEL_PATH, GET | IS_PREFIX, serve_model},
     {"/tokenize", POST, serve_tokenize},
@@ -64,6 +69,8 @@ static const route routes[] = {
     {"/page.css", GET | NEEDS_NO_KEY, serve_page_style},
     /* llama-server has these too, so its clients may have a base URL with or without /v1. */
     {"/chat/completions", POST, serve_chat_completion},
+    {"/responses", POST, serve_response},
+    {"/embeddings", POST, serve_embeddings},
     {"/models", GET, serve_model_list},
     {"/v1/health", GET | NEEDS_NO_KEY | IS_PROBE, serve_health},
     {0},
@@ -79,6 +86,11 @@ static const route *find_route(const char *path) {
         if (entry->traits & IS_PREFIX || !*rest || strcmp(rest, "/") == 0) break;
     }
     return entry;
+}
+
+void route_write_error(const char *path, buffer *out, const openai_error *error) {
+    bool is_anthropic = path && find_route(path)->traits & IS_ANTHROPIC;
+    (is_anthropic ? openai_write_messages_error : openai_write_error)(out, error);
 }
 
 /* ---- Before the body ---- */

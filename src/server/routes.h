@@ -10,5 +10,6 @@ void route_request(void *context, http_connection *connection);
 
 /* health_check on the server's engine, now. */
 bool check_engine(server *owner, openai_error *error);
+void route_write_error(const char *path, buffer *out, const openai_error *error);
 
 #endif

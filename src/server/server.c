@@ -91,6 +91,7 @@ static bool start(lifecycle *life) {
         .context = state,
         .on_head = route_head,
         .on_request = route_request,
+        route_write_error,
     };
     state->http = http_server_create(state->base, state->listening->socket, &settings);
     state->readers = workers_start();

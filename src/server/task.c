@@ -105,9 +105,7 @@ void task_finish(task *self) {
 void task_fail(task *self, const openai_error *error) {
     if (self->streams) {
         buffer events = {0};
-        buffer_text(&events, "data: ");
-        openai_write_error(&events, error);
-        buffer_text(&events, "\n\ndata: [DONE]\n\n");
+        self->kind->write_failure(self, error, &events);
         http_stream_write(self->connection, &events, true);
         buffer_free(&events);
     } else {

@@ -15,6 +15,9 @@ typedef struct task_kind {
     void (*resume)(task *self);
     /* On the loop: frees what the route's state holds. May be NULL. */
     void (*clean_up)(task *self);
+    /* On the loop: writes the last events of a stream that fails. NULL if the route never streams.
+     */
+    void (*write_failure)(const task *self, const openai_error *error, buffer *out);
 } task_kind;
 
 struct task {

@@ -10,14 +10,24 @@ static bool detokenize(task *self, json_t *body, openai_error *error) {
     return openai_detokenize(self->server->service, body, &self->output, error);
 }
 
+static bool count_tokens(task *self, json_t *body, openai_error *error) {
+    return openai_count_tokens(self->server->service, body, &self->output, error);
+}
+
+void serve_token_count(server *owner, http_connection *connection) {
+    static const task_kind kind = {sizeof(task), count_tokens, task_finish, NULL, NULL};
+    task *self = task_create(owner, connection, &kind);
+    if (self) task_begin(self);
+}
+
 void serve_tokenize(server *owner, http_connection *connection) {
-    static const task_kind kind = {sizeof(task), tokenize, task_finish, NULL};
+    static const task_kind kind = {sizeof(task), tokenize, task_finish, NULL, NULL};
     task *self = task_create(owner, connection, &kind);
     if (self) task_begin(self);
 }
 
 void serve_detokenize(server *owner, http_connection *connection) {
-    static const task_kind kind = {sizeof(task), detokenize, task_finish, NULL};
+    static const task_kind kind = {sizeof(task), detokenize, task_finish, NULL, NULL};
     task *self = task_create(owner, connection, &kind);
     if (self) task_begin(self);
 }

@@ -4,6 +4,7 @@
 
 #include "server/state.h"
 
+void serve_token_count(server *owner, http_connection *connection);
 void serve_tokenize(server *owner, http_connection *connection);
 void serve_detokenize(server *owner, http_connection *connection);
 void serve_tokenizer_info(server *owner, http_connection *connection);

@@ -23,8 +23,10 @@ struct kl_text_stream {
     kl_utf8_mender mender;
     stop_search *stops;
     size_t stop_count;
-    bool stopped;
-    char *token_bytes; /* room for the longest token */
+    bool stopped, keeps_markers;
+    kl_thinking thinking;
+    size_t marker_matched; /* of the marker that would start or end the thought */
+    char *token_bytes;     /* room for the longest token */
     size_t most_per_token;
     char *text; /* [capacity] the bytes from `sent` to `length` are held back */
     size_t sent, length, capacity;
@@ -64,8 +66,16 @@ static bool allocate(kl_text_stream *stream, const kl_text_stream_options *optio
 
 static size_t decode(kl_text_stream *stream, int32_t token) {
     if (!stream->tokenizer) return 0;
-    return kl_decode_token(&stream->tokenizer->decoder, &stream->decoding, token,
-                           stream->token_bytes);
+    size_t length = 0;
+    const char *bytes = stream->keeps_markers
+                            ? keel_tokenizer_token_bytes(stream->tokenizer, token, &length)
+                            : NULL;
+    const bool skips = stream->decoding.skip_control;
+    stream->decoding.skip_control = skips && !(bytes && kl_is_reply_marker(bytes, length));
+    length =
+        kl_decode_token(&stream->tokenizer->decoder, &stream->decoding, token, stream->token_bytes);
+    stream->decoding.skip_control = skips;
+    return length;
 }
 
 keel_status kl_text_stream_create(const kl_text_stream_options *options, kl_text_stream **stream,
@@ -75,6 +85,8 @@ keel_status kl_text_stream_create(const kl_text_stream_options *options, kl_text
     if (!created) return KL_FAIL_MEMORY(error);
     created->tokenizer = options->tokenizer;
     created->decoding.skip_control = !options->keep_special_tokens;
+    created->keeps_markers = options->keep_markers;
+    created->thinking = options->thinking;
     if (!allocate(created, options)) {
         kl_text_stream_destroy(created);
         return KL_FAIL_MEMORY(error);
@@ -104,11 +116,33 @@ static char *make_room(kl_text_stream *stream) {
     return stream->text + stream->length;
 }
 
+/* Follows the thought through the text from `from` on, and gives the first byte after it. Neither
+ * marker repeats its first character, so a broken match can start again only at this byte. */
+static size_t pass_thought(kl_text_stream *stream, size_t from) {
+    for (size_t at = from; at < stream->length && stream->thinking != KL_THINKING_NONE; at++) {
+        const bool is_open = stream->thinking == KL_THINKING_OPEN;
+        const char *marker = is_open ? KL_THINK_CLOSE : KL_THINK_OPEN, byte = stream->text[at];
+        if (byte == marker[stream->marker_matched]) {
+            stream->marker_matched++;
+        } else if (is_open) {
+            stream->marker_matched = byte == marker[0];
+        } else if (stream->marker_matched || !kl_is_white_space(byte)) {
+            stream->thinking = KL_THINKING_NONE;
+        }
+        if (is_open || !marker[stream->marker_matched]) from = at + 1;
+        if (marker[stream->marker_matched]) continue;
+        stream->thinking = is_open ? KL_THINKING_NONE : KL_THINKING_OPEN;
+        stream->marker_matched = 0;
+        for (size_t i = 0; i < stream->stop_count; i++) stream->stops[i].matched = 0;
+    }
+    return from;
+}
+
 /* Searches the `added` bytes after `length`. Gives the stop string whose match starts first, the
  * shortest among equals, and in `*end` where the text that may be sent ends. */
 static const stop_search *search_stops(kl_text_stream *stream, size_t added, size_t *end) {
-    const size_t from = stream->length;
     stream->length += added;
+    const size_t from = pass_thought(stream, stream->length - added);
     const stop_search *found = NULL;
     size_t found_start = 0, held = 0;
     for (size_t i = 0; i < stream->stop_count; i++) {

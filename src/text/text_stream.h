@@ -3,7 +3,7 @@
 #ifndef KEEL_TEXT_TEXT_STREAM_H
 #define KEEL_TEXT_TEXT_STREAM_H
 
-#include "keel.h"
+#include "text/reply/syntax.h"
 
 typedef struct kl_text_stream kl_text_stream;
 
@@ -14,6 +14,8 @@ typedef struct kl_text_stream_options {
     const char *const *stops; /* not empty, valid UTF-8; they must outlive the stream */
     size_t stop_count;
     bool keep_special_tokens;
+    bool keep_markers;    /* those of kl_is_reply_marker, even if they are control tokens */
+    kl_thinking thinking; /* stop strings do not apply to a thought */
 } kl_text_stream_options;
 
 /* Valid until the next call on the stream. */

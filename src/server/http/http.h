@@ -31,6 +31,8 @@ typedef struct http_settings {
     void (*on_head)(void *context, http_connection *connection);
     /* Replies to a whole request, or watches the connection and replies later. */
     void (*on_request)(void *context, http_connection *connection);
+    /* Writes the body of an error. `path` is NULL if the request has none yet. */
+    void (*write_error)(const char *path, buffer *out, const openai_error *error);
 } http_settings;
 
 /* Accepts connections on a listening socket, which it takes over. NULL if there is no memory. */

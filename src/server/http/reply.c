@@ -102,7 +102,7 @@ void http_reply_error(http_connection *connection, const openai_error *error) {
     if (status == 401) http_add_header(connection, "WWW-Authenticate", "Bearer");
     if (status == 429 || status == 503) http_add_header(connection, "Retry-After", "1");
     buffer body = {0};
-    openai_write_error(&body, error);
+    connection->server->settings.write_error(connection->request.path, &body, error);
     reply(connection, status, "application/json", &body);
 }
 

@@ -12,6 +12,7 @@ static const char *const header_names[HTTP_HEADER_COUNT] = {
     [HTTP_HOST] = "Host",
     [HTTP_ORIGIN] = "Origin",
     [HTTP_AUTHORIZATION] = "Authorization",
+    [HTTP_API_KEY] = "X-Api-Key",
     [HTTP_CONTENT_LENGTH] = "Content-Length",
     [HTTP_CONTENT_ENCODING] = "Content-Encoding",
     [HTTP_TRANSFER_ENCODING] = "Transfer-Encoding",

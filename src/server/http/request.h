@@ -12,6 +12,7 @@ typedef enum http_header {
     HTTP_HOST,
     HTTP_ORIGIN,
     HTTP_AUTHORIZATION,
+    HTTP_API_KEY, /* X-Api-Key */
     HTTP_CONTENT_LENGTH,
     HTTP_CONTENT_ENCODING,
     HTTP_TRANSFER_ENCODING,

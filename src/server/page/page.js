@@ -83,7 +83,8 @@ class Generation {
   // Never rejects: afterwards there is a `finishReason`, an `error`, or neither if it was stopped.
   async run(signal, onChoice) {
     try {
-      const response = await request("v1/chat/completions", { ...this.body, stream: true }, signal);
+      const body = { ...this.body, stream: true, separate_reasoning: false }; // every token is shown
+      const response = await request("v1/chat/completions", body, signal);
       for await (const chunk of chunksOf(response)) {
         this.#take(chunk);
         onChoice?.(chunk.choices[0]);

@@ -1,0 +1,36 @@
+/* What a reply to one prompt may hold. */
+#ifndef KEEL_TEXT_REPLY_FORMAT_H
+#define KEEL_TEXT_REPLY_FORMAT_H
+
+#include <jansson.h>
+
+#include "text/reply/syntax.h"
+
+typedef struct kl_tool {
+    const char *name;
+    json_t *parameters; /* may be NULL */
+    size_t index;       /* in the caller's list */
+    bool strict;
+} kl_tool;
+
+struct keel_reply_format {
+    kl_thinking thinking;
+    keel_tool_format tool_format;
+    json_t *declared; /* owns what the tools point to */
+    kl_tool *tools;   /* those that may be called */
+    size_t tool_count;
+    bool calls_required, single_call;
+    bool answer_constrained; /* then a call cannot follow text */
+    keel_grammar *grammar;   /* NULL if any text will do */
+};
+
+/* The description of the whole reply for KEEL_GRAMMAR_PARTS, or NULL if there is no memory.
+ * `answer` may be NULL. */
+json_t *kl_reply_grammar(const keel_reply_format *format, json_t *answer,
+                         const keel_reply_options *options);
+
+/* The types that a tool's parameter may have, as bits `1 << json_type`. Both numbers and both
+ * booleans go together. */
+unsigned kl_parameter_types(const kl_tool *tool, const char *name, size_t length);
+
+#endif
