@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: install-packages.sh GROUP...
-# Installs what this machine lacks of the groups build, test, browser, lint and python. Where apt
-# cannot do that, it lists what is missing and fails. Anything already there counts, however it was
+# Installs what this machine lacks of the groups build, test, arm, browser, lint and python. Where
+# apt cannot do that, it lists what is missing and fails. Anything already there counts, however it was
 # installed.
 set -euo pipefail
 
@@ -53,6 +53,11 @@ check_test() {
     need libcmocka-dev pkg-config --exists cmocka
     need openssl command -v openssl
     check_amd_compiler
+}
+
+check_arm() {
+    need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
+    need qemu-user command -v qemu-aarch64
 }
 
 check_browser() {

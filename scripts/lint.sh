@@ -29,11 +29,12 @@ check() {
 }
 
 # clang-tidy counts the warnings that it suppressed in system headers, even when quiet.
-# The CUDA driver needs the toolkit's header, so it is checked only where it is built. The
-# files that need llama.h are not part of that build.
+# The CUDA driver needs the toolkit's header, so it is checked only where it is built, as are the
+# NEON kernels. The files that need llama.h are not part of that build.
 tidy() {
     local unbuilt=(-not -name llama_adapter.c -not -name llama_early_reuse.c)
     grep -q cuda_driver.c build/compile_commands.json || unbuilt+=(-not -name cuda_driver.c)
+    grep -q neon.c build/compile_commands.json || unbuilt+=(-not -name neon.c)
     sources -name '*.c' "${unbuilt[@]}" | xargs -0 -n 4 -P "$(nproc)" clang-tidy --quiet -p build 2>&1 |
         sed '/^[0-9]* warnings\? generated\.$/d'
 }
