@@ -2,6 +2,7 @@
 
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 CMAKE_FLAGS ?=
+ARM_ANCHOR = start
 ADAPTER = build/llama-adapter.so
 
 VENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/keel/venv
@@ -16,12 +17,16 @@ cmake_build = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) && cmak
 ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_AMD_TARGETS=gfx1151 -DKEEL_SANITIZE=address,undefined
 TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
 
-.PHONY: all demo llama-adapter test test-all mutants lint format clean test-build venv
+.PHONY: all bench demo llama-adapter test test-all test-arm mutants lint format clean test-build venv
 .NOTPARALLEL:
 
 all:
 	@scripts/install-packages.sh build
 	$(call cmake_build,build,-DKEEL_TESTS=OFF)
+
+bench: all venv
+	@test -n "$(LLAMA_BIN)" || { echo "Set LLAMA_BIN to the folder of llama-batched-bench; see docs/cpu.md." >&2; exit 2; }
+	"$(VENV)/bin/python" bench/cpu_against_llama_cpp.py "$(LLAMA_BIN)" --out docs $(BENCH_FLAGS)
 
 demo: all
 	@scripts/demo.sh build/keel "$(MODEL)"
@@ -44,6 +49,10 @@ test-all: test mutants
 	KEEL_BUILD=build-asan $(PYTEST) -m "not slow" $(PROGRAM_TESTS)
 	KEEL_BUILD=build-tsan $(PYTEST) -m "not slow" tests/python/test_server_*.py
 
+test-arm:
+	@scripts/install-packages.sh build arm python
+	scripts/test-arm.sh "$(MODEL)" "$(ARM_ANCHOR)"
+
 mutants: venv
 	@scripts/install-packages.sh build test
 	cmake -S . -B build --log-level=WARNING -DKEEL_TESTS=ON $(CMAKE_FLAGS)
@@ -58,7 +67,7 @@ format: venv
 	@scripts/lint.sh format "$(VENV)"
 
 clean:
-	rm -rf build build-asan build-tsan
+	rm -rf build build-arm build-asan build-tsan
 
 test-build:
 	@scripts/install-packages.sh build test

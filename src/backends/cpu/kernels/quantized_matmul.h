@@ -10,7 +10,7 @@
 enum {
     INTEGER_HEIGHT = 4,       /* of a tile; the rows left over go one by one */
     FEWEST_SHARING_ROWS = 12, /* that gain from unpacking a run for all of them */
-    AHEAD_BYTES = 4096
+    AHEAD_BYTES = 4096        /* how far fewer rows prefetch */
 };
 
 /* One group's factors for each half of a panel. */
@@ -23,9 +23,9 @@ typedef struct span_product {
     const kl_matmul_block *block;
     const vec_bits *weights;
     int32_t column, columns;
-    float *totals;    /* [rows][PANEL] */
-    vec_bits *levels; /* room for an unpacked run */
-    const unsigned char *upcoming;
+    float *totals;                 /* [rows][PANEL] */
+    vec_bits *levels;              /* room for an unpacked run */
+    const unsigned char *upcoming; /* as in a tile */
     size_t upcoming_step;
 } span_product;
 
@@ -119,8 +119,9 @@ SPECIALIZED void add_group(vec (*chains)[2], const integer_tile *work, int32_t g
     const group_scales *scales = &work->scales[group];
     integer_sums products = {0};
     UNROLL
-    for (int32_t i = 0; i < stretches; i++)
+    for (int32_t i = 0; i < stretches; i++) {
         add_stretch(products, work, group * stretches + i, kind);
+    }
     UNROLL
     for (int32_t row = 0; row < kind.height; row++) {
         const staged_slice *input = input_of(work, row, kind);
@@ -128,8 +129,9 @@ SPECIALIZED void add_group(vec (*chains)[2], const integer_tile *work, int32_t g
         for (int32_t half = 0; half < 2; half++) {
             vec chain = v_fma(__builtin_convertvector((vec_whole)products[row][half], vec),
                               scales->scale[half] * input->step, chains[row][half]);
-            if (kind.form.has_min)
+            if (kind.form.has_min) {
                 chain = v_fma(scales->minus_min[half], v_splat(input->sums[group]), chain);
+            }
             chains[row][half] = chain;
         }
     }
@@ -239,7 +241,7 @@ static void (*const MULTIPLY_SPAN[KL_DTYPE_COUNT])(const span_product *) = {
     KL_QUANTIZED_TYPES(ENTRY)};
 #undef ENTRY
 
-/* The kernels' view of one block. */
+/* The weights of a kl_matmul_block, as panels by spans. */
 typedef struct span_grid {
     const unsigned char *weights;
     size_t panel_bytes, span_bytes;
