@@ -88,12 +88,13 @@ def time_keel(case: Case, model: Path, settings: argparse.Namespace) -> Run:
 
 
 def time_llama_cpp(case: Case, model: Path, flash: str, settings: argparse.Namespace) -> Run:
-    """With -pps it computes one prompt and copies it to each request, which only saves time."""
+    # It saves time to compute one prompt and copy it, which llama.cpp cannot do with a state.
+    shared_prompt = [] if random_gguf.SHAPES[case.shape].delta_net else ["-pps"]
     output = output_of([
         settings.llama_bench, "-m", model, "--output-format", "jsonl", "-ngl", 0,
         "-t", settings.threads, "-fa", flash,
         "-c", max(2048, case.input_length + OUTPUT_LENGTH),
-        "-npp", case.input_length, "-ntg", OUTPUT_LENGTH, "-npl", case.concurrency, "-pps",
+        "-npp", case.input_length, "-ntg", OUTPUT_LENGTH, "-npl", case.concurrency, *shared_prompt,
     ])  # fmt: skip
     rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     if ",".join(str(row["pl"]) for row in rows) != case.concurrency:

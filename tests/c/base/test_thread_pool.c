@@ -38,6 +38,8 @@ static void every_task_runs_once(void **state) {
             tally counts = {.round = round};
             /* Long enough for the threads to fall asleep. */
             if (round % 250 == 0) usleep(2000);
+            /* A hint is never read, so it may be stale or reach past its object. */
+            kl_pool_expect(pool, round % 3 ? &counts : NULL, (size_t)count << 16);
             kl_pool_run(pool, count_task, &counts, count);
             int32_t total = 0;
             for (int32_t i = 0; i < size; i++) total += counts.by_thread[i];
