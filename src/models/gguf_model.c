@@ -126,7 +126,7 @@ keel_status kl_gguf_build(kl_builder *builder, kl_config *config, const kl_gguf 
                               .prefix = "",
                               .warnings = builder->warnings,
                               .error = builder->error};
-    const architecture *kind;
+    const architecture *kind = ARCHITECTURES;
     KL_TRY(find_architecture(&fields, &kind));
     KL_TRY(kl_gguf_read_weights(builder->weights, gguf, builder->error));
     *config = (kl_config){.family = kind->family, .from_gguf = true};
