@@ -25,9 +25,17 @@ static keel_status check_gpu(const kl_gpu *gpu, keel_error *error) {
     return status;
 }
 
+/* A caller may make many contexts of one model, so the model remembers a pass. */
+static keel_status vet_gpu(const kl_gpu *gpu, keel_model *model, keel_error *error) {
+    if (gpu->verified || *kl_model_checked_gpu(model) == gpu->kind) return KEEL_OK;
+    KL_TRY(check_gpu(gpu, error));
+    *kl_model_checked_gpu(model) = gpu->kind;
+    return KEEL_OK;
+}
+
 /* The GPU stays open meanwhile, which spares its runtime from starting twice. */
-keel_status kl_start_backend(const keel_model *model, const keel_options *options,
-                             kl_backend **backend, keel_error *error) {
+keel_status kl_start_backend(keel_model *model, const keel_options *options, kl_backend **backend,
+                             keel_error *error) {
     const kl_plan *plan = kl_model_plan(model);
     const int32_t context_length = keel_model_get_info(model)->context_length;
     keel_options own = {0};
@@ -35,7 +43,7 @@ keel_status kl_start_backend(const keel_model *model, const keel_options *option
     own.size = sizeof own;
     kl_gpu *gpu = kl_open_chosen_gpu(&own);
     keel_error cause;
-    keel_status status = gpu && !gpu->verified ? check_gpu(gpu, &cause) : KEEL_OK;
+    keel_status status = gpu ? vet_gpu(gpu, model, &cause) : KEEL_OK;
     if (status == KEEL_OK) {
         status = kl_backend_create(plan, context_length, &own, backend, error);
     } else if (!own.device || strcmp(own.device, "auto") == 0) {

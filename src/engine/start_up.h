@@ -7,7 +7,7 @@
 /* As kl_backend_create, but a GPU of a kind that Keel has never been verified on must first pass
  * the quick self-test. One that fails is refused or, for the device "auto", passed over with a
  * notice. */
-keel_status kl_start_backend(const keel_model *model, const keel_options *options,
-                             kl_backend **backend, keel_error *error);
+keel_status kl_start_backend(keel_model *model, const keel_options *options, kl_backend **backend,
+                             keel_error *error);
 
 #endif

@@ -18,6 +18,7 @@ struct keel_model {
     kl_vector *vectors;
     kl_plan plan;
     kl_model_text *text;
+    _Atomic(const char *) checked_gpu;
 
     keel_model_info info;
     keel_tensor_info *tensors; /* [info.tensor_count] */
@@ -202,4 +203,8 @@ const kl_plan *kl_model_plan(const keel_model *model) {
 
 const kl_sampling_defaults *kl_model_sampling_defaults(const keel_model *model) {
     return &model->config.sampling;
+}
+
+_Atomic(const char *) *kl_model_checked_gpu(keel_model *model) {
+    return &model->checked_gpu;
 }

@@ -17,3 +17,4 @@ if(NOT gfx1151 IN_LIST amd_targets OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
   return()
 endif()
 add_subdirectory(hip_double)
+keel_add_test(test_hip LIBRARIES hip_double)

@@ -123,6 +123,16 @@ KL_INLINE uint32_t kl_pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
 
 #endif
 
+/* Every lane gets the sum of the warp's values, or else the largest. */
+KL_INLINE uint64_t kl_reduce_warp(uint64_t value, int by_sum) {
+    FOR_UNROLLED (int mask = 16; mask; mask /= 2) {
+        const uint64_t other = (uint64_t)kl_swap_lanes((uint32_t)(value >> 32), mask) << 32 |
+                               kl_swap_lanes((uint32_t)value, mask);
+        value = by_sum ? value + other : value > other ? value : other;
+    }
+    return value;
+}
+
 /* From Hopper on, a kernel may start while the one before it still runs. Until it has waited, it
  * may read only weights, the step's inputs and what earlier steps cached, and may write nothing.
  * Some thread of every kernel must wait, or the next kernel's wait would not cover this one's

@@ -1,8 +1,8 @@
 # The double takes the runtime's own name, so a program finds it through LD_LIBRARY_PATH.
-add_library(hip_double MODULE lanes.c memory.c module.c record.c runtime.c stream.c)
+add_library(hip_double SHARED lanes.c memory.c module.c record.c runtime.c stream.c)
 target_include_directories(hip_double PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(hip_double PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
-set_target_properties(hip_double PROPERTIES OUTPUT_NAME amdhip64 SUFFIX .so.7
+set_target_properties(hip_double PROPERTIES OUTPUT_NAME amdhip64 SOVERSION 7
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/hip_double)
 
 # The kernels are compiled as C. Their own compilers judge their style.

@@ -7,7 +7,7 @@
 #include "lanes.h"
 #include "ops/scalar.h"
 
-#define FOR_UNROLLED(...) for (__VA_ARGS__)
+#define FOR_UNROLLED(...) _Pragma("GCC unroll 8") for (__VA_ARGS__)
 #define KL_KERNEL(threads) __attribute__((visibility("default"))) void
 #define KL_SHARED static __attribute__((section("shared_memory"), aligned(16)))
 #define KL_THREAD (lanes_place.thread)
@@ -24,6 +24,14 @@ KL_INLINE void kl_sync_warp(void) {
 
 KL_INLINE uint32_t kl_swap_lanes(uint32_t value, int mask) {
     return (uint32_t)lanes_gather(value)[(KL_THREAD ^ mask) % WARP_LANES];
+}
+
+KL_INLINE uint64_t kl_reduce_warp(uint64_t value, int by_sum) {
+    const uint64_t *all = lanes_gather(value);
+    uint64_t sum = 0, largest = 0;
+    for (int i = 0; by_sum && i < WARP_LANES; i++) sum += all[i];
+    for (int i = 0; !by_sum && i < WARP_LANES; i++) largest = all[i] > largest ? all[i] : largest;
+    return by_sum ? sum : largest;
 }
 
 KL_INLINE uint32_t kl_atomic_add(uint32_t *counter, uint32_t amount) {

@@ -27,10 +27,12 @@ enum {
 
 /* ---- runtime.c ---- */
 
-/* Starts a call: takes the lock until the function returns, and returns an error from it if the
- * call has been set to fail. */
+/* Both start a call, which holds the lock until it returns. If the call has been set to fail, the
+ * first says so in `fails` and the second returns the error. */
+#define BEGIN_FAILING_LATE                                                                         \
+    __attribute__((cleanup(end_call))) const bool fails = begin_call(__func__)
 #define BEGIN_CALL(error)                                                                          \
-    __attribute__((cleanup(end_call))) const bool fails = begin_call(__func__);                    \
+    BEGIN_FAILING_LATE;                                                                            \
     if (fails) return error
 
 bool begin_call(const char *name);
@@ -47,9 +49,12 @@ __attribute__((visibility("default"))) int hip_double_live_objects(void);
 const char *current_target(void);
 bool shares_memory(void);
 
+/* Whether this kernel has been set to round upward, as a faulty GPU might. */
+bool rounds_wrongly(const char *kernel);
+
 /* ---- memory.c ---- */
 
-enum { DEVICE_GIGABYTES = 8 };
+#define DEVICE_BYTES ((size_t)2 << 30)
 
 typedef struct allocation {
     unsigned char *data;

@@ -14,7 +14,7 @@ static struct {
 } heap;
 
 static size_t device_bytes_left(void) {
-    return ((size_t)DEVICE_GIGABYTES << 30) - heap.device_bytes;
+    return DEVICE_BYTES - heap.device_bytes;
 }
 
 allocation *allocation_at(const void *address) {
@@ -29,7 +29,7 @@ static int allocate(void **memory, size_t bytes, bool pinned) {
     if (!bytes) return 0;
     if (bytes > device_bytes_left() || posix_memalign(memory, ALIGNMENT, bytes))
         return HIP_OUT_OF_MEMORY;
-    memset(*memory, 0xff, pinned || bytes < POISONED_BYTES ? bytes : POISONED_BYTES);
+    memset(*memory, 0xff, bytes < POISONED_BYTES ? bytes : POISONED_BYTES);
     allocation *block = new_object(sizeof *block);
     *block = (allocation){.data = *memory, .bytes = bytes, .pinned = pinned, .next = heap.first};
     heap.first = block;
@@ -80,7 +80,7 @@ int hipHostFree(void *memory) {
 /* On a real GPU that shares memory, the free bytes have been seen at twice the total. */
 int hipMemGetInfo(size_t *available, size_t *total) {
     BEGIN_CALL(HIP_INVALID_VALUE);
-    *total = (size_t)DEVICE_GIGABYTES << 30;
+    *total = DEVICE_BYTES;
     *available = device_bytes_left() + (shares_memory() ? *total : 0);
     return 0;
 }

@@ -17,28 +17,25 @@ void record_open(const char *path) {
 }
 
 static void note_host_writes(allocation *block) {
-    if (!block->shadow) {
-        block->shadow = malloc(block->bytes);
-        REQUIRE(block->shadow, "out of memory");
-        memset(block->shadow, 0xff, block->bytes);
-    }
-    if (memcmp(block->shadow, block->data, block->bytes) == 0) return;
+    if (block->shadow && memcmp(block->shadow, block->data, block->bytes) == 0) return;
+    if (!block->shadow) block->shadow = malloc(block->bytes);
+    REQUIRE(block->shadow, "out of memory");
     memcpy(block->shadow, block->data, block->bytes);
     fprintf(record, "buffer %d: write %d by the host\n", block->number, ++block->writes);
 }
 
+static bool is_recorded_read(const work *item) {
+    return record && item->pinned && allocation_at(item->to) != item->pinned;
+}
+
 void record_queued(work *item) {
-    if (!record || !item->pinned) return;
+    if (!is_recorded_read(item)) return;
     note_host_writes(item->pinned);
     item->writes_when_queued = item->pinned->writes;
 }
 
-static bool is_download(const work *item) {
-    return item->kind == WORK_COPY && allocation_at(item->to) == item->pinned;
-}
-
 void record_starting(const work *item) {
-    if (!record || !item->pinned || is_download(item)) return;
+    if (!is_recorded_read(item)) return;
     note_host_writes(item->pinned);
     const allocation *block = item->pinned;
     fprintf(record, "buffer %d: read by %s, queued after write %d, run after write %d%s\n",

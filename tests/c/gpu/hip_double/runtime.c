@@ -16,7 +16,7 @@ typedef struct device {
 static struct {
     device devices[MOST_DEVICES];
     int device_count, live_objects;
-    char failing_call[64];
+    char failing_call[64], wrong_kernel[64];
     long calls_to_failure;
 } runtime;
 
@@ -66,6 +66,10 @@ bool shares_memory(void) {
     return runtime.devices[current_device].shares_memory;
 }
 
+bool rounds_wrongly(const char *kernel) {
+    return strcmp(kernel, runtime.wrong_kernel) == 0;
+}
+
 static const char *setting(const char *name, const char *otherwise) {
     const char *value = getenv(name);
     return value ? value : otherwise;
@@ -106,6 +110,8 @@ int hipInit(unsigned flags) {
     const size_t name = strcspn(failure, ":");
     snprintf(runtime.failing_call, sizeof runtime.failing_call, "%.*s", (int)name, failure);
     runtime.calls_to_failure = failure[name] ? strtol(failure + name + 1, NULL, 10) : 1;
+    snprintf(runtime.wrong_kernel, sizeof runtime.wrong_kernel, "%s",
+             setting("HIP_DOUBLE_WRONG", ""));
     queue_init(strtoull(setting("HIP_DOUBLE_SEED", "1"), NULL, 10));
     record_open(getenv("HIP_DOUBLE_RECORD"));
     const int result = flags ? HIP_INVALID_VALUE : runtime.device_count ? 0 : HIP_NO_DEVICE;
@@ -140,7 +146,7 @@ int hipGetDeviceCount(int *count) {
 int hipGetDevicePropertiesR0600(kl_hip_properties *properties, int index) {
     BEGIN_CALL(HIP_INVALID_DEVICE);
     if (index < 0 || index >= runtime.device_count) return HIP_INVALID_DEVICE;
-    *properties = (kl_hip_properties){.total_bytes = (size_t)DEVICE_GIGABYTES << 30,
+    *properties = (kl_hip_properties){.total_bytes = DEVICE_BYTES,
                                       .multiprocessors = MULTIPROCESSORS,
                                       .integrated = runtime.devices[index].shares_memory};
     snprintf(properties->name, sizeof properties->name, "HIP double %d", index);

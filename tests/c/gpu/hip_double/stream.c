@@ -63,7 +63,10 @@ static void execute(const work *item) {
     switch (item->kind) {
     case WORK_COPY: memcpy(item->to, item->from, item->bytes); break;
     case WORK_FILL: memset(item->to, item->byte, item->bytes); break;
-    case WORK_KERNEL: lanes_run(&item->launch, item->due); break;
+    case WORK_KERNEL:
+        fesetround(rounds_wrongly(item->launch.name) ? FE_UPWARD : FE_TONEAREST);
+        lanes_run(&item->launch, item->due);
+        break;
     }
     record_finished(item);
 }
@@ -146,10 +149,10 @@ int hipStreamDestroy(void *handle) {
 }
 
 int hipStreamSynchronize(void *handle) {
-    BEGIN_CALL(HIP_LAUNCH_FAILURE);
+    BEGIN_FAILING_LATE;
     REQUIRE(!((stream *)handle)->capture, "a stream is waited for while it captures");
     queue_drain();
-    return 0;
+    return fails ? HIP_LAUNCH_FAILURE : 0;
 }
 
 /* ---- Graphs ---- */
@@ -163,11 +166,11 @@ int hipStreamBeginCapture(void *handle, int mode) {
 }
 
 int hipStreamEndCapture(void *handle, void **graph) {
-    BEGIN_CALL(HIP_INVALID_VALUE);
+    BEGIN_FAILING_LATE;
     stream *self = handle;
     *graph = self->capture;
     self->capture = NULL;
-    return *graph ? 0 : HIP_INVALID_VALUE;
+    return *graph && !fails ? 0 : HIP_INVALID_VALUE;
 }
 
 int hipGraphInstantiateWithFlags(void **executable, void *graph, unsigned long long flags) {

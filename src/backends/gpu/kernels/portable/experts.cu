@@ -4,15 +4,6 @@
 
 enum { THREADS = KL_GPU_ROUTE_THREADS, WARPS = THREADS / 32, HELD = 8 };
 
-KL_INLINE uint64_t warp_highest(uint64_t rank) {
-    FOR_UNROLLED (int mask = 16; mask; mask /= 2) {
-        const uint64_t other = (uint64_t)kl_swap_lanes((uint32_t)(rank >> 32), mask) << 32 |
-                               kl_swap_lanes((uint32_t)rank, mask);
-        rank = other > rank ? other : rank;
-    }
-    return rank;
-}
-
 KL_INLINE float warp_total(float value) {
     FOR_UNROLLED (int mask = 16; mask; mask /= 2) value += kl_swap_floats(value, mask);
     return value;
@@ -39,7 +30,7 @@ KL_INLINE void route_row(const kl_route_arguments *p, int row) {
             const uint64_t rank = kl_token_rank(logits[expert], expert);
             best = rank < ceiling && rank > best ? rank : best;
         }
-        ceiling = warp_highest(best);
+        ceiling = kl_reduce_warp(best, 0);
         if (!slot) top = kl_rank_logit(ceiling);
         if (slot == KL_LANE) own = ceiling;
         total += kl_router_share(kl_rank_logit(ceiling), top);

@@ -45,22 +45,13 @@ KL_INLINE float masked(float logit, uint32_t bits) {
         }                                                                                          \
     }
 
-KL_INLINE uint64_t reduce_warp(uint64_t value, int by_sum) {
-    FOR_UNROLLED (int mask = 16; mask; mask /= 2) {
-        const uint64_t other = (uint64_t)kl_swap_lanes((uint32_t)(value >> 32), mask) << 32 |
-                               kl_swap_lanes((uint32_t)value, mask);
-        value = by_sum ? value + other : KL_MAX(value, other);
-    }
-    return value;
-}
-
 /* Every thread gets the sum or the maximum; each warp's own stays in shared->of_warp. */
 KL_INLINE uint64_t reduce_block(sample_shared *shared, uint64_t value, int by_sum) {
-    value = reduce_warp(value, by_sum);
+    value = kl_reduce_warp(value, by_sum);
     kl_sync_block();
     if (KL_LANE == 0) shared->of_warp[KL_WARP] = value;
     kl_sync_block();
-    return reduce_warp(shared->of_warp[KL_LANE], by_sum);
+    return kl_reduce_warp(shared->of_warp[KL_LANE], by_sum);
 }
 
 /* The first warp at which the last reduction's running sum passes *target, which becomes relative
