@@ -53,6 +53,7 @@ check_test() {
     need libcmocka-dev pkg-config --exists cmocka
     need openssl command -v openssl
     check_amd_compiler
+    need llvm-19 command -v llvm-objdump-19
 }
 
 check_arm() {

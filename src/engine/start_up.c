@@ -53,6 +53,13 @@ keel_status kl_start_backend(keel_model *model, const keel_options *options, kl_
     } else if (error) {
         *error = cause;
     }
-    if (gpu) gpu->driver->close(gpu);
+    if (gpu) {
+        gpu->driver->close(gpu);
+    } else if (status == KEEL_OK && strcmp((*backend)->info.device, "cpu") != 0) {
+        kl_backend_destroy(*backend);
+        *backend = NULL;
+        status = KL_FAIL_FIELD(error, KEEL_DEVICE_FAILURE, "device",
+                               "the GPU could not be opened for its start-up check");
+    }
     return status;
 }

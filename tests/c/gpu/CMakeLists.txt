@@ -18,3 +18,8 @@ if(NOT gfx1151 IN_LIST amd_targets OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64
 endif()
 add_subdirectory(hip_double)
 keel_add_test(test_hip LIBRARIES hip_double)
+if(NOT KEEL_SANITIZE)
+  add_test(NAME test_no_drift_hip_double COMMAND test_no_drift --device rocm --rounds 1 --crowd 3)
+  set_tests_properties(test_no_drift_hip_double PROPERTIES TIMEOUT 300 ENVIRONMENT
+    "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:hip_double>;HIP_DOUBLE_DEVICES=gfx1151/shared")
+endif()

@@ -49,6 +49,11 @@ KL_INLINE float kl_native_from_f16(uint16_t half) {
     return (float)__builtin_bit_cast(_Float16, half);
 }
 
+KL_INLINE int kl_in_each_lane(int value) {
+    asm("" : "+v"(value));
+    return value;
+}
+
 KL_INLINE int32_t kl_dot_bytes(uint32_t a, uint32_t b, int32_t sum) {
     return __builtin_amdgcn_sudot4(true, (int)a, true, (int)b, sum, false);
 }
@@ -108,6 +113,11 @@ KL_INLINE uint32_t kl_atomic_add(uint32_t *counter, uint32_t amount) {
 KL_INLINE float kl_native_from_f16(uint16_t half) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+/* The same value. What AMD computes from it stays out of the warp's few scalar registers. */
+KL_INLINE int kl_in_each_lane(int value) {
     return value;
 }
 

@@ -42,6 +42,10 @@ KL_INLINE float kl_native_from_f16(uint16_t half) {
     return _cvtsh_ss(half);
 }
 
+KL_INLINE int kl_in_each_lane(int value) {
+    return value;
+}
+
 KL_INLINE int32_t kl_dot_bytes(uint32_t a, uint32_t b, int32_t sum) {
     const __m128i both = _mm_cvtepi8_epi16(_mm_set_epi32(0, 0, (int)b, (int)a));
     const __m128i pairs = _mm_madd_epi16(both, _mm_srli_si128(both, 8));

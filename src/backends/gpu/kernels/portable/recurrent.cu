@@ -109,7 +109,8 @@ typedef struct token_shares {
 KL_INLINE void load_tokens(token_shares *shares, const kl_recurrent_arguments *p,
                            const delta_block *block, int first, int cells) {
     const int last_row = block->segment.first_row + block->segment.row_count - 1;
-    const int first_row = block->segment.first_row + first, key_width = p->key_heads * p->key_size;
+    const int first_row = kl_in_each_lane(block->segment.first_row + first);
+    const int key_width = p->key_heads * p->key_size;
     FOR_UNROLLED (int t = 0; t < TOKENS; t++) {
         const int row = KL_MIN(first_row + t, last_row);
         const float *query =
