@@ -112,8 +112,11 @@ const kl_dfa *kl_dfa_explore(kl_compiler *compiler, const kl_machine *machine, k
         memcpy(dfa->states, self.states.data, self.states.length);
     }
     json_decref(self.numbers);
-    kl_buffer *buffers[] = {&self.found, &self.states, &self.edges, &self.current, &self.next};
-    for (size_t i = 0; i < KL_COUNT(buffers); i++) free(buffers[i]->data);
+    free(self.found.data);
+    free(self.states.data);
+    free(self.edges.data);
+    free(self.current.data);
+    free(self.next.data);
     return dfa;
 }
 

@@ -113,11 +113,11 @@ static const kl_node *read_choice(reader *self, json_t *part, const char *kind) 
 /* ---- Schemas ---- */
 
 static bool read_syntax(reader *self, json_t *tags, kl_parameter_syntax *syntax) {
-    kl_span *spans[] = {&syntax->before, &syntax->between, &syntax->after};
-    for (size_t i = 0; i < KL_COUNT(spans); i++) {
+    enum { TAGS = 3 };
+    kl_span *spans[TAGS] = {&syntax->before, &syntax->between, &syntax->after};
+    for (size_t i = 0; i < TAGS; i++) {
         *spans[i] = kl_json_span(json_array_get(tags, i));
-        if (!spans[i]->length || spans[i]->length > LONGEST_TAG ||
-            json_array_size(tags) != KL_COUNT(spans)) {
+        if (!spans[i]->length || spans[i]->length > LONGEST_TAG || json_array_size(tags) != TAGS) {
             kl_refuse(self->compiler, KEEL_INVALID_ARGUMENT,
                       "tags must be three strings of 1 to %d bytes", LONGEST_TAG);
         }

@@ -237,7 +237,7 @@ static const kl_node *in_order(const object *self, const member *members, size_t
     for (size_t i = count; i-- > 0 && !kl_failed(compiler);) {
         for (size_t n = 0; n <= KL_MIN(last, i); n++) {
             const kl_node *parts[] = {self->separator, members[i].node, rests[KL_MIN(n + 1, last)]};
-            const kl_node *with = kl_sequence_node(compiler, parts + !n, KL_COUNT(parts) - !n);
+            const kl_node *with = kl_sequence_node(compiler, n ? parts : parts + 1, n ? 3 : 2);
             rests[n] =
                 members[i].required ? with : kl_choice_node(compiler, KL_NODES(with, rests[n]));
         }

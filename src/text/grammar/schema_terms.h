@@ -36,7 +36,7 @@ typedef struct kl_terms {
 } kl_terms;
 
 #define KL_FOR_EACH_TERM(term, terms)                                                              \
-    for (const kl_term *term = (terms)->at; (term) < (terms)->at + (terms)->count; (term)++)
+    for (const kl_term *(term) = (terms)->at; (term) < (terms)->at + (terms)->count; (term)++)
 
 /* The compilation of one schema. */
 typedef struct kl_schema {
@@ -92,10 +92,10 @@ const kl_node *kl_number_node(kl_schema *self, const kl_terms *terms, const kl_b
 
 /* ---- schema_objects.c ---- */
 
-kl_terms kl_property_terms(kl_schema *self, const kl_terms *object, kl_span name);
+kl_terms kl_property_terms(kl_schema *schema, const kl_terms *terms, kl_span name);
 
 /* The properties without the braces; as parameters if `syntax` is not NULL. */
-const kl_node *kl_members_node(kl_schema *self, const kl_terms *terms,
+const kl_node *kl_members_node(kl_schema *schema, const kl_terms *terms,
                                const kl_parameter_syntax *syntax);
 
 #endif

@@ -58,7 +58,7 @@ static inline const kl_frame *kl_set_end(const kl_stacks *stacks, kl_set set) {
 }
 
 #define KL_FOR_EACH_FRAME(frame, stacks, set)                                                      \
-    for (const kl_frame *frame = kl_set_begin(stacks, set); (frame) < kl_set_end(stacks, set);     \
+    for (const kl_frame *(frame) = kl_set_begin(stacks, set); (frame) < kl_set_end(stacks, set);   \
          (frame)++)
 
 /* A set is made by adding frames in any order, and then closing it. */
