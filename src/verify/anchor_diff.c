@@ -1,5 +1,6 @@
 #include "verify/anchor_diff.h"
 
+#include <assert.h>
 #include <math.h>
 
 #include "verify/anchor.h"
@@ -21,6 +22,7 @@ static pairing pair_runs(const anchor files[2], size_t prompt) {
     pairing result = {.runs = files[0].repeats * files[1].repeats,
                       .position = NOWHERE,
                       .token_position = NOWHERE};
+    assert(result.runs);
     for (size_t run = 0; run < result.runs; run++) {
         const size_t in_a = run % files[0].repeats, in_b = run / files[0].repeats;
         const anchor_case *a = case_at(&files[0], prompt * files[0].repeats + in_a);

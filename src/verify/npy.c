@@ -1,5 +1,6 @@
 #include "verify/npy.h"
 
+#include <assert.h>
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -74,6 +75,7 @@ keel_status npy_parse(const char *name, const buffer *bytes, npy_array *array, k
 }
 
 int64_t npy_integer(const npy_array *array, size_t i, size_t j, size_t k) {
+    assert(array->kind != 'f' && array->item_size);
     const size_t *sides = array->shape;
     const size_t index = array->fortran_order ? (k * sides[1] + j) * sides[0] + i
                                               : (i * sides[1] + j) * sides[2] + k;

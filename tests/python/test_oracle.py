@@ -192,7 +192,9 @@ def test_a_hybrid_with_experts_in_shards(build, tmp_path):
     model.save_pretrained(folder, max_shard_size="200KB")
     trace(build, folder, "--device", "cpu", "-o", tmp_path / "keel.npz")
     theirs = run_oracle("trace", folder, "--token-ids", IDS, "-o", tmp_path / "oracle.npz")
-    assert diff(build, tmp_path / "keel.npz", theirs, status=0)["compared"] == 47
+    # The embedding and the head, two DeltaNet blocks, one of attention, and three of experts.
+    shared_ops = 2 + 2 * 7 + 9 + 3 * 7
+    assert diff(build, tmp_path / "keel.npz", theirs, status=0)["compared"] == shared_ops
     record(build, folder, tmp_path / "anchor.json")
     oracle = run_oracle("score", folder, tmp_path / "anchor.json", tmp_path / "oracle.json")
     check(build, folder, tmp_path / "anchor.json", "pass", "--oracle", oracle)
