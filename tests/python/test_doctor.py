@@ -63,8 +63,9 @@ def test_it_checks_every_kernel_of_the_code_objects(build, monkeypatch):
     checked = {name for launch in launches for name in launch.partition("/")[2].split("+")}
     objects = (build / "src/backends/gpu/hip/gfx1151").rglob("*.hsaco")
     symbols = subprocess.check_output(["llvm-nm-19", *objects], text=True)
-    # These two run no op of a plan: one lays out float weights, and the samples check the other.
-    assert checked | {"pack", "sample"} == set(re.findall(r"(\w+)\.kd", symbols))
+    # These run no op of their own, but the ops and samples that are compared depend on them.
+    helpers = {"pack", "stage", "gather", "sample"}
+    assert checked | helpers == set(re.findall(r"(\w+)\.kd", symbols))
 
 
 @pytest.mark.slow

@@ -17,9 +17,9 @@ enum {
 
 typedef struct attention_shared {
     kl_four_floats queries[KL_GPU_MAX_HEAD][QUERIES / 4];
-    kl_four_words values[STAGED_KEYS][LANES + 1];  /* the spare piece staggers the banks */
-    float weights[QUERIES][KL_SPLIT_KEYS + LANES]; /* first the scores */
-    const uint16_t *tiles[KL_SPLIT_KEYS / KL_GPU_TILE_KEYS];
+    kl_four_words values[STAGED_KEYS][LANES + 1];   /* the spare piece staggers the banks */
+    float weights[QUERIES][KL_SPLIT_KEYS + LANES];  /* first the scores */
+    size_t tiles[KL_SPLIT_KEYS / KL_GPU_TILE_KEYS]; /* a pointer would lose its address space */
 } attention_shared;
 
 /* Queries are numbered row * group size + head within the group, from `first_row` on. */
@@ -124,9 +124,9 @@ KL_INLINE void stage_values(const kl_attention_arguments *p, attention_shared *s
     if (dimension >= p->head_size) return;
     kl_four_words loaded[STAGED_KEYS / 8];
     FOR_UNROLLED (int i = 0; i < STAGED_KEYS / 8; i++) {
-        const int key = KL_MIN(first + 8 * i + KL_THREAD % 8, count - 1);
+        const uint32_t key = KL_MIN(first + 8 * i + KL_THREAD % 8, count - 1);
         const uint16_t *tile =
-            shared->tiles[key / KL_GPU_TILE_KEYS] + KL_GPU_TILE_KEYS * p->padded_head;
+            p->cache + shared->tiles[key / KL_GPU_TILE_KEYS] + KL_GPU_TILE_KEYS * p->padded_head;
         loaded[i] = *(const kl_four_words *)(tile + kl_tile_index(key % KL_GPU_TILE_KEYS, dimension,
                                                                   p->padded_head));
     }
@@ -159,7 +159,8 @@ KL_INLINE weighted_sum attend_to_split(const kl_attention_arguments *p, attentio
     const int count = KL_MIN(work->end_key - start, KL_SPLIT_KEYS);
     if (KL_THREAD < count) {
         const uint16_t *tile = kl_key_tile(p, work->first_page, work->kv_head, start + KL_THREAD);
-        if (KL_THREAD % KL_GPU_TILE_KEYS == 0) shared->tiles[KL_THREAD / KL_GPU_TILE_KEYS] = tile;
+        if (KL_THREAD % KL_GPU_TILE_KEYS == 0)
+            shared->tiles[KL_THREAD / KL_GPU_TILE_KEYS] = tile - p->cache;
         score_key(p, shared, tile);
     }
     kl_sync_block();
