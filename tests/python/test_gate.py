@@ -288,7 +288,7 @@ def test_receipts_pair_and_notice_a_cut_short_anchor(build, model, anchor, tmp_p
     good, bad = tmp_path / "good.json", tmp_path / "bad.json"
     path = write_lines(tmp_path / "tokens.jsonl", lines)
     check(build, model, path, "pass", "--receipt", good, "--lock", tmp_path / "lock")
-    assert "matmul" in good.read_text()
+    assert sum(json.loads(good.read_text())["kernels"].values()) > 0
     keel(build, "gate", "verify", good)
     write_lines(path, lines[:2])
     assert "tokens.jsonl" in keel(build, "gate", "verify", good, status=1).stdout

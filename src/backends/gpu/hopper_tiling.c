@@ -35,6 +35,7 @@ enum {
     NARROW_GROUPS = 4,
     NARROW_STRIPS = 5,
     QUANTIZED_STRIPS = 10,
+    CLUSTER_CYCLES = 1000,  /* to start and end one */
     LONG_CHAIN = 4096,      /* inputs */
     EXPANSION_CYCLES = 120, /* for one step of a quantized type, in the wide kernel */
     MAX_STAGES = 32,
@@ -160,15 +161,17 @@ static kl_matmul_choice choose_narrow_quantized(const kl_matmul_arguments *matmu
         .groups = groups <= 2 ? groups : NARROW_GROUPS, .cluster_across = 1, .cluster_down = 1};
     const int32_t down = row_tiles(matmul, tiling.groups),
                   all_strips = matmul->outputs / KL_GPU_STRIP * down;
-    const bool is_long_chain =
-        groups == 1 && all_strips <= 2 * multiprocessors && matmul->inputs > LONG_CHAIN;
+    const bool is_long_chain = groups == 1 && all_strips <= 2 * multiprocessors &&
+                               (matmul->inputs > LONG_CHAIN || matmul->rows > 1);
     const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * QUANTIZED_STRIPS);
     tiling.strips = is_long_chain ? 1 : KL_CEIL_DIV(all_strips, multiprocessors * passes);
     tiling.relays = tiling.strips == 1 ? 4 : tiling.strips <= 3 ? 3 : tiling.strips <= 5 ? 2 : 1;
     tiling.band = matmul->experts.tiles ? 1 : down;
-    kl_matmul_choice choice = {.variant = find_narrow(matmul, 0, tiling.groups),
+    const int32_t warp_groups = tiling.groups == 2 && tiling.strips == 2 ? 1 : tiling.groups;
+    const int32_t chains = tiling.strips * tiling.groups / warp_groups;
+    kl_matmul_choice choice = {.variant = find_narrow(matmul, 0, warp_groups),
                                .tiling = tiling,
-                               .threads = 32 * (tiling.strips * tiling.relays + 3)};
+                               .threads = 32 * (chains * tiling.relays + 3)};
     const int32_t ring_bytes = tiling.groups == NARROW_GROUPS ? WHOLE_RING - 24 * KIB
                                : tiling.relays == 1           ? 140 * KIB
                                                               : tiling.groups * 44 * KIB;
@@ -199,14 +202,17 @@ static double wide_cycles(const kl_matmul_arguments *matmul, const kl_matmul_til
     const int32_t passes =
         KL_CEIL_DIV(tile_count(matmul, tiling), usable_multiprocessors(tiling, multiprocessors));
     const double steps = matmul->inputs / 16.0, rows = 8.0 * tiling->groups;
-    const double expanding = kl_dtype_is_quantized(first_type(matmul)) ? EXPANSION_CYCLES : 0;
+    const double expanding = kl_dtype_is_quantized(first_type(matmul))
+                                 ? EXPANSION_CYCLES * (8 + tiling->strips) / 16.0
+                                 : 0;
     const double multiplying = KL_MAX(tiling->strips * rows / 8, expanding + rows / 2);
     const double loading =
         (tiling->strips * (matmul->weights.parts[0].strip_bytes / steps) / tiling->cluster_down +
          32 * rows / tiling->cluster_across) /
         LOAD_BYTES_PER_CYCLE;
     const double finishing = 1000 + 30 * rows;
-    return passes * (steps * KL_MAX(multiplying, loading) + finishing);
+    const double gathering = tiling->cluster_across * tiling->cluster_down > 1 ? CLUSTER_CYCLES : 0;
+    return gathering + passes * (steps * KL_MAX(multiplying, loading) + finishing);
 }
 
 static kl_matmul_choice choose_wide(const kl_matmul_arguments *matmul, int32_t multiprocessors) {
@@ -259,7 +265,7 @@ kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,
     const int32_t count =
         KL_MIN((int32_t)(weights->expert_bytes / (size_t)stride), choice->blocks * tiling->strips);
     const int32_t total =
-        (int32_t)KL_MIN(KL_MAX(weights->expert_bytes / 6, PREFETCH_BYTES), 4 * PREFETCH_BYTES);
+        (int32_t)KL_MIN(KL_MAX(weights->expert_bytes / 4, PREFETCH_BYTES), 4 * PREFETCH_BYTES);
     const int32_t bytes = KL_MIN(stride - held, total / count / 512 * 512);
     if (choice->variant->wide || tiling->relays > 1 || bytes <= 0) return (kl_matmul_prefetch){0};
     return (kl_matmul_prefetch){weights->data + held, count, stride, bytes};

@@ -124,14 +124,17 @@ static void launch_recurrent(kl_gpu_launcher *launcher, const kl_gpu_task *task,
     p.states =
         launcher->states +
         (size_t)task->cache_layer * kl_gpu_state_layer_length(&launcher->program->plan->recurrent);
-    kl_gpu_run(launcher,
-               task->kind == KL_TASK_CONVOLVE
-                   ? kl_gpu_grid(kernel, KL_CEIL_DIV(step->row_count, 8),
-                                 2 * p.key_heads + p.value_heads, KL_GPU_PREPARE_THREADS)
-                   : kl_gpu_grid(kernel, step->segment_count,
-                                 p.value_heads * KL_CEIL_DIV(p.value_size, KL_GPU_DELTA_COLUMNS),
-                                 KL_GPU_DELTA_THREADS),
-               &p);
+    kl_gpu_launch how = kl_gpu_grid(kernel, KL_CEIL_DIV(step->row_count, 8),
+                                    2 * p.key_heads + p.value_heads, KL_GPU_PREPARE_THREADS);
+    if (task->kind == KL_TASK_DELTA_RULE) {
+        how = kl_gpu_grid(kernel, step->segment_count,
+                          p.value_heads * KL_CEIL_DIV(p.value_size, KL_GPU_DELTA_COLUMNS),
+                          KL_GPU_DELTA_THREADS);
+        /* Started early, a prompt's long blocks would crowd the first multiprocessors to come free.
+         */
+        how.waits_for_previous = step->row_count == step->segment_count;
+    }
+    kl_gpu_run(launcher, how, &p);
 }
 
 /* `own` is a copy of `task` to fill in. */
