@@ -46,6 +46,8 @@ class LlamaCpp:
             flags = ["--output", output, "--threads", 1, "--ctx-size", 2048, "--no-escape"]
             # From 32 rows on, this build would dequantize for MKL instead of running its kernels.
             flags += ["--ubatch-size", 31]
+            # Its flash attention sums in F16, which would count against it, and is very slow.
+            flags += ["--flash-attn", "off"]
             self.run("llama-results", "--model", model, "--prompt", text, *flags)
             found = {each.name: np.array(each.data) for each in gguf.GGUFReader(output).tensors}
         return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)
