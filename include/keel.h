@@ -359,14 +359,15 @@ typedef struct keel_options {
 
 /* What the options came to. */
 typedef struct keel_runtime_info {
-    const char *device;      /* "cpu" or "cuda" */
+    const char *device;      /* "cpu", "cuda" or "rocm" */
     const char *device_name; /* the card, or the instruction set */
     const char *numerics;
     int32_t numerics_version; /* rises whenever a bit of the profile changes */
     int32_t threads, max_model_len, max_num_seqs, max_num_batched_tokens, block_size, num_blocks;
     const char *notice;      /* why a default is not the usual one, for the user to read; or NULL */
     int32_t num_state_slots; /* at least max_num_seqs, or 0 for a model with no recurrent layer */
-    bool dequantized; /* expand_weights has widened quantized weights, which changes results */
+    bool dequantized;   /* expand_weights has widened quantized weights, which changes results */
+    const char *driver; /* a GPU's runtime and its version, such as "HIP 6.4"; NULL on the CPU */
 } keel_runtime_info;
 
 /* A 64-bit digest of a row of logits, the same on every machine. All NaNs count as one. */

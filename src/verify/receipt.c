@@ -143,10 +143,10 @@ void receipt_add_runtime(receipt *self, const keel_runtime_info *runtime,
                          const keel_options *options) {
     if (!is_open(self)) return;
     append_once(self, "devices",
-                json_pack("{ss so ss si si}", "device", runtime->device, "name",
+                json_pack("{ss so ss si si ss*}", "device", runtime->device, "name",
                           document_string(runtime->device_name), "numerics", runtime->numerics,
                           "numerics_version", runtime->numerics_version, "threads",
-                          runtime->threads));
+                          runtime->threads, "driver", runtime->driver));
     receipt_add_libraries(self, NULL);
     if (!options) return;
     if (options->expand_weights) receipt_mark_diagnostic(self, "the weights are expanded");

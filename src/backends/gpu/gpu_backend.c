@@ -262,7 +262,9 @@ keel_status kl_gpu_backend_create(kl_gpu *gpu, const kl_plan *plan,
         return KL_FAIL_MEMORY(error);
     }
     self->backend = (kl_backend){
-        .methods = &METHODS, .info = {.device = gpu->kind, .device_name = gpu->name, .threads = 1}};
+        .methods = &METHODS,
+        .info = {
+            .device = gpu->kind, .device_name = gpu->name, .threads = 1, .driver = gpu->runtime}};
     self->gpu = gpu;
     self->plan = plan;
     gpu->driver->enter(gpu);
