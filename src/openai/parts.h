@@ -9,9 +9,9 @@ typedef enum part_kind { PART_REASONING, PART_CONTENT, PART_CALL } part_kind;
 
 typedef struct reply_part {
     part_kind kind;
-    buffer text;            /* all of it; a call's arguments */
-    size_t sent;            /* bytes of it that a stream has carried */
-    bool announced, closed; /* by a stream */
+    buffer text;    /* all of it; a call's arguments */
+    size_t sent;    /* bytes of it that a stream has carried */
+    bool announced; /* by a stream */
 
     /* Of a call. */
     buffer name;

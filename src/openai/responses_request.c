@@ -40,8 +40,9 @@ static bool add_tools(translation *self, const json_t *tools, openai_error *erro
         return openai_fail(error, OPENAI_INVALID_VALUE, "tools", "tools must be a list");
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i), *members = given_field(tool, "tools");
-        if (!is_word(given_field(tool, "type"), "namespace")) add_tool(self, tool, NULL);
-        for (size_t m = 0; m < json_array_size(members); m++)
+        const bool is_namespace = is_word(given_field(tool, "type"), "namespace");
+        if (!is_namespace) add_tool(self, tool, NULL);
+        for (size_t m = 0; is_namespace && m < json_array_size(members); m++)
             add_tool(self, json_array_get(members, m), given_field(tool, "name"));
     }
     return true;

@@ -26,6 +26,7 @@ struct kl_text_stream {
     bool stopped, keeps_markers;
     kl_thinking thinking;
     size_t marker_matched; /* of the marker that would start or end the thought */
+    int framing;           /* line breaks that may still belong to the thought's end */
     char *token_bytes;     /* room for the longest token */
     size_t most_per_token;
     char *text; /* [capacity] the bytes from `sent` to `length` are held back */
@@ -133,7 +134,13 @@ static size_t pass_thought(kl_text_stream *stream, size_t from) {
         if (marker[stream->marker_matched]) continue;
         stream->thinking = is_open ? KL_THINKING_NONE : KL_THINKING_OPEN;
         stream->marker_matched = 0;
+        stream->framing = is_open ? KL_MOST_FRAMING : 0;
         for (size_t i = 0; i < stream->stop_count; i++) stream->stops[i].matched = 0;
+    }
+    while (stream->framing && from < stream->length) {
+        const bool frames = stream->text[from] == '\n';
+        stream->framing = frames ? stream->framing - 1 : 0;
+        from += frames;
     }
     return from;
 }

@@ -99,7 +99,7 @@ def test_the_batch_envelope(build, scripted):
     requests = [
         envelope("one", "/v1/completions", prompt="a"),
         envelope('"two"', "/v1/chat/completions", model="any", messages=user("a")),
-        envelope("three", "/v1/embeddings", input="a"),
+        envelope("three", "/v1/moderations", input="a"),
         envelope("four", "/v1/chat/completions"),
         {**envelope("five", "/v1/completions", prompt="a"), "method": "GET"},
     ]

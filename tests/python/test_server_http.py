@@ -115,7 +115,7 @@ def test_a_bad_request_gets_json_and_its_connection_closed(server, data, status)
 
 
 def test_unknown_paths_and_methods(server):
-    assert "/v1/embeddings" in server.request("POST", "/v1/embeddings", {}).error(404).message
+    assert "/v1/moderations" in server.request("POST", "/v1/moderations", {}).error(404).message
     assert server.request("GET", "/healthy").error(404).code == "unknown_url"
     for method, path, allowed in [("GET", "/tokenize", "POST"), ("BREW", "/health", "GET, HEAD")]:
         reply = server.request(method, path)

@@ -9,8 +9,6 @@
 #include "base/sizes.h"
 #include "text/reply/format.h"
 
-enum { MOST_FRAMING = 2 }; /* line breaks beside a marker that belong to it */
-
 typedef enum place {
     AT_START,
     IN_THOUGHT,
@@ -39,7 +37,8 @@ struct keel_reply_parser {
     size_t depth; /* of brackets, or the parameters so far */
     bool in_string, escaped, framed_value;
     unsigned value_types;
-    size_t searched; /* bytes of a held value that do not start its end */
+    size_t searched;     /* bytes of a held value that do not start its end */
+    bool lacks_call_end; /* some call's closing markers are missing */
 
     bool in_thought;          /* its calls began there, so the thought's end may follow them */
     keel_reply_parser *trial; /* reads a draft, to see whether it holds */
@@ -100,7 +99,7 @@ static void skip_framing(keel_reply_parser *self) {
 /* The line breaks at `offset` that would belong to a marker after them. */
 static size_t framing_at(const keel_reply_parser *self, size_t offset) {
     size_t count = 0;
-    while (count < MOST_FRAMING && offset + count < left(self) &&
+    while (count < KL_MOST_FRAMING && offset + count < left(self) &&
            rest(self)[offset + count] == '\n')
         count++;
     return count;
@@ -255,6 +254,7 @@ static bool read_parameter(keel_reply_parser *self) {
 
 static bool read_call_end(keel_reply_parser *self) {
     const kl_match end = match_at(self, 0, kl_call_syntax_of(self->format->tool_format)->ending);
+    self->lacks_call_end |= end.outcome != KL_MATCH && !is_open(self, end);
     if (end.outcome == KL_MAY_MATCH) return self->finished && drop_cut_markup(self);
     return move_to(self, AFTER_CALL, end.length);
 }
@@ -311,6 +311,17 @@ static bool read_start(keel_reply_parser *self) {
     return move_to(self, open.outcome == KL_MATCH ? IN_THOUGHT : IN_ANSWER, open.length);
 }
 
+/* The thought ends at its first closing marker, which a budget may force within a draft. */
+static void add_draft_arguments(keel_reply_parser *self, const keel_reply_piece *piece) {
+    kl_buffer *arguments = &self->draft_arguments;
+    const size_t marker = strlen(KL_THINK_CLOSE);
+    size_t end = KL_MAX(arguments->length + 1, marker);
+    self->failed |= !kl_buffer_append(arguments, piece->text, piece->length);
+    for (; end <= arguments->length; end++)
+        self->disproved |= memcmp(arguments->data + end - marker, KL_THINK_CLOSE, marker) == 0;
+}
+
+/* No grammar holds within a thought, so a draft cannot keep the promise of a strict tool. */
 static void listen_to_trial(void *argument, const keel_reply_piece *piece) {
     keel_reply_parser *self = argument;
     kl_buffer *arguments = &self->draft_arguments;
@@ -320,7 +331,7 @@ static void listen_to_trial(void *argument, const keel_reply_piece *piece) {
         self->disproved |=
             self->trial->tool->strict || (self->format->single_call && self->draft_calls++);
     } else if (piece->kind == KEEL_PIECE_ARGUMENTS) {
-        self->failed |= !kl_buffer_append(arguments, piece->text, piece->length);
+        add_draft_arguments(self, piece);
     } else if (piece->kind == KEEL_PIECE_CALL_END) {
         json_t *value = json_loadb(arguments->data, arguments->length,
                                    JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
@@ -356,7 +367,7 @@ static bool read_thought(keel_reply_parser *self) {
         if (!waits && end.outcome != KL_MATCH && header.outcome != KL_MATCH) continue;
         pass_on(self, KEEL_PIECE_REASONING, length);
         if (end.outcome != KL_MATCH) return !waits && begin_draft(self);
-        self->framing = MOST_FRAMING;
+        self->framing = KL_MOST_FRAMING;
         return move_to(self, IN_ANSWER, framing + end.length);
     }
     pass_on(self, KEEL_PIECE_REASONING, left(self));
@@ -369,9 +380,9 @@ static bool read_draft(keel_reply_parser *self) {
     self->tried = left(self);
     if (self->finished) {
         self->failed |= keel_reply_parser_finish(self->trial, false, NULL) != KEEL_OK;
-        self->disproved |= self->cut || self->draft_open || self->trial->place == AT_CALL_END;
+        self->disproved |= self->cut || self->draft_open;
     }
-    if (self->disproved) {
+    if (self->disproved || self->trial->lacks_call_end) {
         pass_on(self, KEEL_PIECE_REASONING, framing_at(self, 0) + 1);
         return move_to(self, IN_THOUGHT, 0);
     }

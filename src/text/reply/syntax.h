@@ -12,6 +12,8 @@
 #define KL_PARAMETER_OPEN "<parameter="
 #define KL_PARAMETER_CLOSE "</parameter>"
 
+enum { KL_MOST_FRAMING = 2 }; /* line breaks beside a marker that belong to it */
+
 /* Where a reply starts. */
 typedef enum kl_thinking {
     KL_THINKING_NONE,     /* with its answer */

@@ -77,6 +77,30 @@ static void stop_strings_are_held_back(void **state) {
     keel_tokenizer_close(tokenizer);
 }
 
+static void stop_strings_pass_over_a_thought(void **state) {
+    static const struct {
+        kl_thinking thinking;
+        const char *text, *expected;
+    } cases[] = {
+        {KL_THINKING_OPEN, "Q: easy<</think>\n\n4 Q: next", "Q: easy<</think>\n\n4 [Q:]"},
+        {KL_THINKING_POSSIBLE, "<think>\nQ:\n</think>\n\n4\n5", "<think>\nQ:\n</think>\n\n4[\n]"},
+        {KL_THINKING_POSSIBLE, "4 <think> Q:", "4 <think> [Q:]"},
+        {KL_THINKING_NONE, "<think>Q:", "<think>[Q:]"},
+    };
+    keel_tokenizer *tokenizer = open_tokenizer(*state, byte_level_json, NULL, NULL);
+    for (size_t i = 0; i < KL_COUNT(cases); i++) {
+        const kl_text_stream_options options = {
+            .tokenizer = tokenizer, .thinking = cases[i].thinking, STOPS("Q:", "\n")};
+        int32_t bytes[64];
+        size_t count = 0;
+        for (; cases[i].text[count]; count++) bytes[count] = (unsigned char)cases[i].text[count];
+        char *text = transcript(options, bytes, count, "");
+        assert_string_equal(text, cases[i].expected);
+        free(text);
+    }
+    keel_tokenizer_close(tokenizer);
+}
+
 static void control_and_unknown_tokens(void **state) {
     keel_tokenizer *tokenizer = open_tokenizer(*state, byte_level_json, NULL, NULL);
     kl_text_stream_options options = {.tokenizer = tokenizer};
@@ -166,6 +190,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_whole_characters_come_out),
         cmocka_unit_test(stop_strings_are_held_back),
+        cmocka_unit_test(stop_strings_pass_over_a_thought),
         cmocka_unit_test(control_and_unknown_tokens),
         cmocka_unit_test(a_leading_space_is_kept_after_text),
         cmocka_unit_test(streamed_equals_unstreamed),

@@ -1,0 +1,243 @@
+/* Scripted replies in every format, however they are split or cut. */
+#include <string.h>
+
+#include "base/sizes.h"
+#include "support/testing.h"
+#include "text/reply/format.h"
+
+#define JSON_CALL(name, arguments)                                                                 \
+    "<tool_call>\n{\"name\": \"" name "\", \"arguments\": " arguments "}\n</tool_call>"
+#define XML_CALL(name, values)                                                                     \
+    "<tool_call>\n<function=" name ">\n" values "</function>\n</tool_call>"
+#define VALUE(name, text) "<parameter=" name ">\n" text "\n</parameter>\n"
+#define LLAMA_CALL(name, arguments) "{\"name\": \"" name "\", \"parameters\": " arguments "}"
+#define AWKWARD "{\"old\": \"}\\\" </tool_call> \\\\\", \"tags\": [{}]}"
+
+static const char SCHEMA[] =
+    "{\"properties\": {\"old\": {\"type\": \"string\"}, \"zip\": {\"$ref\": \"#/$defs/zip\"},"
+    " \"tags\": {\"anyOf\": [{\"type\": \"array\"}, {\"type\": \"null\"}]},"
+    " \"note\": {\"type\": [\"string\", \"null\"]}, \"all\": {\"type\": \"boolean\"}},"
+    " \"$defs\": {\"zip\": {\"type\": \"string\"}}}";
+
+/* Pieces are written down joined, with a label wherever their kind changes. */
+typedef struct script {
+    const char *reply, *pieces; /* `pieces` is NULL if all of it is content or all is thought */
+} script;
+
+typedef struct transcript {
+    char text[2048];
+    size_t length;
+    keel_reply_piece_kind last;
+} transcript;
+
+static void append(transcript *out, const char *text, size_t length) {
+    assert_true(out->length + length < sizeof out->text);
+    memcpy(out->text + out->length, text, length);
+    out->length += length;
+}
+
+static void write_down(void *argument, const keel_reply_piece *piece) {
+    static const char *const LABELS[] = {"[think]", "[say]", "[call]", "", "[end]"};
+    transcript *out = argument;
+    if (!out->length || piece->kind != out->last)
+        append(out, LABELS[piece->kind], strlen(LABELS[piece->kind]));
+    append(out, piece->text, piece->length);
+    out->last = piece->kind;
+}
+
+/* Pushes the first `split` bytes, and then the rest `step` at a time. */
+static transcript parse(const keel_reply_format *format, const char *reply, size_t length, bool cut,
+                        size_t split, size_t step) {
+    keel_error error;
+    transcript out = {0};
+    keel_reply_parser *parser;
+    assert_ok(keel_reply_parser_create(format, write_down, &out, &parser, &error));
+    assert_ok(keel_reply_parser_push(parser, reply, split, &error));
+    for (size_t at = split; at < length; at += step)
+        assert_ok(keel_reply_parser_push(parser, reply + at, KL_MIN(step, length - at), &error));
+    assert_ok(keel_reply_parser_finish(parser, cut, &error));
+    keel_reply_parser_destroy(parser);
+    return out;
+}
+
+static transcript parse_whole_and_by_bytes(const keel_reply_format *format, const char *reply,
+                                           size_t length, bool cut) {
+    const transcript whole = parse(format, reply, length, cut, length, 1),
+                     by_bytes = parse(format, reply, length, cut, 0, 1);
+    assert_string_equal(by_bytes.text, whole.text);
+    return whole;
+}
+
+static void check(keel_reply_format format, const script *scripts, size_t count) {
+    for (const script *each = scripts; each < scripts + count; each++) {
+        const size_t length = strlen(each->reply);
+        transcript unchanged = {0};
+        const bool thinks = format.thinking == KL_THINKING_OPEN;
+        write_down(&unchanged,
+                   &(keel_reply_piece){thinks ? KEEL_PIECE_REASONING : KEEL_PIECE_CONTENT,
+                                       each->reply, length});
+        for (size_t at = 0; at <= length; at++) {
+            const transcript split = parse(&format, each->reply, length, false, at, length);
+            assert_string_equal(split.text, each->pieces ? each->pieces : unchanged.text);
+            parse_whole_and_by_bytes(&format, each->reply, at, false);
+            parse_whole_and_by_bytes(&format, each->reply, at, true);
+        }
+    }
+}
+
+static int set_up(void **state) {
+    static kl_tool tools[] = {{.name = "edit"}, {.name = "f"}, {.name = "exact", .strict = true}};
+    tools[0].parameters = json_loads(SCHEMA, 0, NULL);
+    *state = tools;
+    return !tools[0].parameters;
+}
+
+static int tear_down(void **state) {
+    json_decref(((kl_tool *)*state)->parameters);
+    return 0;
+}
+
+static keel_reply_format format_of(void **state, keel_tool_format calls, kl_thinking thinking) {
+    return (keel_reply_format){
+        .thinking = thinking, .tool_format = calls, .tools = *state, .tool_count = 3};
+}
+
+static void json_calls(void **state) {
+    static const script scripts[] = {
+        {JSON_CALL("edit", AWKWARD), "[call]edit" AWKWARD "[end]"},
+        {"Both.\n\n" JSON_CALL("f", "{}") "\n" JSON_CALL("f", "{\"a\": 1}") "\nDone.",
+         "[say]Both.[call]f{}[end][call]f{\"a\": 1}[end][say]Done."},
+        {"<tool_call>{\"name\":\"f\",\"arguments\":{}}</tool_call>", "[call]f{}[end]"},
+        {"The <tool_call> tag opens a call.\n", NULL},
+        {"It ends in <tool_call>", NULL},
+        {JSON_CALL("unknown", "{}"), NULL},
+        {"<think>This model does not.</think>", NULL},
+    };
+    check(format_of(state, KEEL_TOOLS_JSON, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+    check(format_of(state, KEEL_TOOLS_GENERIC, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+}
+
+static void xml_values_keep_their_text_and_get_their_type(void **state) {
+    static const script scripts[] = {
+        {XML_CALL("edit", VALUE("old", "  x = 1\n") VALUE("zip", "00123") VALUE("tags", "[1,2]")),
+         "[call]edit{\"old\": \"  x = 1\\n\", \"zip\": \"00123\", \"tags\": [1,2]}[end]"},
+        {XML_CALL("edit", VALUE("tags", "None") VALUE("zip", "123") VALUE("old", "")),
+         "[call]edit{\"tags\": null, \"zip\": \"123\", \"old\": \"\"}[end]"},
+        {XML_CALL("edit", VALUE("old", "a </parameter> b\n</parameter> \"\\\x01")),
+         "[call]edit{\"old\": \"a </parameter> b\\n</parameter> \\\"\\\\\\u0001\"}[end]"},
+        {XML_CALL("edit", VALUE("note", "12") VALUE("all", "True") VALUE("other", "1.5")),
+         "[call]edit{\"note\": \"12\", \"all\": true, \"other\": 1.5}[end]"},
+        {"Both.\n\n" XML_CALL("f", "") "\n" XML_CALL("f", VALUE("a", "b")),
+         "[say]Both.[call]f{}[end][call]f{\"a\": \"b\"}[end]"},
+        {"The <tool_call> tag opens a call.", NULL},
+        {XML_CALL("unknown", ""), NULL},
+    };
+    check(format_of(state, KEEL_TOOLS_XML, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+}
+
+static void llama_calls(void **state) {
+    static const script scripts[] = {
+        {LLAMA_CALL("edit", AWKWARD), "[call]edit" AWKWARD "[end]"},
+        {LLAMA_CALL("f", "{}") "; " LLAMA_CALL("f", "{}"), "[call]f{}[end][call]f{}[end]"},
+        {"{\"type\": \"function\", \"name\": \"f\", \"parameters\": {}}", "[call]f{}[end]"},
+        {"{\"name\": \"f\", \"age\": 3}", NULL},
+        {LLAMA_CALL("unknown", "{}"), NULL},
+    };
+    check(format_of(state, KEEL_TOOLS_LLAMA, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+}
+
+static void thoughts(void **state) {
+    static const script scripts[] = {
+        {"<think>\na < b\n</think>\n\n 4 </think>", "[think]a < b[say] 4 </think>"},
+        {"\n<think>\n\n</think>\n\n\n4", "[say]\n4"},
+        {"<think>unfinished </thin", "[think]unfinished </thin"},
+        {"<think>hm</think>" JSON_CALL("f", "{}"), "[think]hm[call]f{}[end]"},
+        {" <thinker> <think>", NULL},
+    };
+    check(format_of(state, KEEL_TOOLS_JSON, KL_THINKING_POSSIBLE), scripts, KL_COUNT(scripts));
+}
+
+static void a_call_in_a_thought_counts_only_if_whole_and_last(void **state) {
+    static const script json[] = {
+        {"hm\n" JSON_CALL("f", "{}") "\n</think>\n\n", "[think]hm[call]f{}[end]"},
+        {"hm\n" JSON_CALL("f", "{}"), "[think]hm[call]f{}[end]"},
+        {JSON_CALL("f", "{}") "</think>No.", "[think]" JSON_CALL("f", "{}") "[say]No."},
+        {JSON_CALL("f", "{}") "</think>" JSON_CALL("edit", "{}"),
+         "[think]" JSON_CALL("f", "{}") "[call]edit{}[end]"},
+        {JSON_CALL("f", "{}") " or not", NULL},
+        {JSON_CALL("f", "{broken}"), NULL},
+        {JSON_CALL("unknown", "{}"), NULL},
+        {JSON_CALL("exact", "{}"), NULL},
+        {"<tool_call>\n{\"name\": \"f\", \"arguments\": {}", NULL},
+    };
+    static const script xml[] = {
+        {"hm\n\n" XML_CALL("f", VALUE("a", "1")) "\n</think>", "[think]hm[call]f{\"a\": 1}[end]"},
+        {"<tool_call>\n<function=f>\n</think>", "[think]<tool_call>\n<function=f>"},
+        {"<tool_call>\n<function=f>\n<parameter=a>\nx</think>" XML_CALL("f", VALUE("a", "1")),
+         "[think]<tool_call>\n<function=f>\n<parameter=a>\nx[call]f{\"a\": 1}[end]"},
+    };
+    check(format_of(state, KEEL_TOOLS_JSON, KL_THINKING_OPEN), json, KL_COUNT(json));
+    check(format_of(state, KEEL_TOOLS_XML, KL_THINKING_OPEN), xml, KL_COUNT(xml));
+}
+
+static void a_cut_call_gives_the_start_of_its_pieces(void **state) {
+    static const char *const calls[] = {
+        [KEEL_TOOLS_GENERIC] = JSON_CALL("edit", AWKWARD),
+        [KEEL_TOOLS_JSON] = JSON_CALL("f", "{}") "\n" JSON_CALL("edit", AWKWARD),
+        [KEEL_TOOLS_XML] = XML_CALL("edit", VALUE("old", "a\nb") VALUE("tags", "[1, 2]")),
+        [KEEL_TOOLS_LLAMA] = LLAMA_CALL("f", "{}") "; " LLAMA_CALL("edit", AWKWARD)};
+    for (size_t i = 0; i < KL_COUNT(calls); i++) {
+        keel_reply_format format = format_of(state, (keel_tool_format)i, KL_THINKING_NONE);
+        format.calls_required = true;
+        const transcript whole =
+            parse_whole_and_by_bytes(&format, calls[i], strlen(calls[i]), true);
+        assert_int_equal(whole.last, KEEL_PIECE_CALL_END);
+        for (size_t length = 0; length < strlen(calls[i]); length++) {
+            const transcript cut = parse_whole_and_by_bytes(&format, calls[i], length, true);
+            assert_int_equal(strncmp(cut.text, whole.text, cut.length), 0);
+        }
+    }
+}
+
+static size_t count_payload(const char *text) {
+    size_t count = 0;
+    for (; *text; text++) count += *text == 'Z';
+    return count;
+}
+
+static void no_text_vanishes_from_a_jumble_of_markup(void **state) {
+    /* clang-format off */
+    static const char *const fragments[] = {
+        "Z", "Z", "\n", " ", "\"", "\\", "{", "}", ";", "<think>", "</think>", "<tool_call>",
+        "</tool_call>", "}\n</tool_call>", "<tool_call>\n{\"name\": \"f\", \"arguments\": {",
+        "<tool_call>\n<function=edit>\n", "<parameter=old>\n", "<parameter=tags>", "</parameter>",
+        "\n</parameter>\n", "</function>\n", "{\"name\": \"f\", \"parameters\": {"};
+    /* clang-format on */
+    uint64_t random = 1;
+    for (int round = 0; round < 6000; round++) {
+        const keel_reply_format format =
+            format_of(state, (keel_tool_format)(round % 4), (kl_thinking)(round % 3));
+        transcript reply = {0};
+        for (int i = 0; i < 12; i++) {
+            random = random * UINT64_C(6364136223846793005) + 1;
+            const char *fragment = fragments[(random >> 33) % KL_COUNT(fragments)];
+            append(&reply, fragment, strlen(fragment));
+        }
+        const transcript pieces =
+            parse_whole_and_by_bytes(&format, reply.text, reply.length, round % 5 == 0);
+        assert_int_equal(count_payload(pieces.text), count_payload(reply.text));
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(json_calls),
+        cmocka_unit_test(xml_values_keep_their_text_and_get_their_type),
+        cmocka_unit_test(llama_calls),
+        cmocka_unit_test(thoughts),
+        cmocka_unit_test(a_call_in_a_thought_counts_only_if_whole_and_last),
+        cmocka_unit_test(a_cut_call_gives_the_start_of_its_pieces),
+        cmocka_unit_test(no_text_vanishes_from_a_jumble_of_markup),
+    };
+    return cmocka_run_group_tests(tests, set_up, tear_down);
+}
