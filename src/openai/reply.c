@@ -70,9 +70,11 @@ static void finish_prompt(const request *parsed, reply_prompt *prompt) {
     prompt->heard = true;
 }
 
-/* The ids of calls replay with the rest of a reply, and differ from those of other turns. */
-static uint64_t call_id_seed(const request_prompt *prompt, int32_t choice) {
-    uint64_t seed = chain_hash(prompt->seed + 1, (uint64_t)choice);
+/* The ids of calls replay with the rest of a reply, and differ from those of other turns. Some
+ * templates put them in the next prompt, so in a greedy reply they must not depend on the seed. */
+static uint64_t call_id_seed(const request *parsed, const request_prompt *prompt, int32_t choice) {
+    const bool greedy = parsed->options.temperature == 0;
+    uint64_t seed = chain_hash(greedy ? 1 : prompt->seed + 1, (uint64_t)choice);
     for (size_t i = 0; i < id_count(&prompt->ids); i++) {
         seed = chain_hash(seed, (uint64_t)ids_in(&prompt->ids)[i]);
         seed ^= seed >> 32;
@@ -88,7 +90,7 @@ static bool start_choice(const request *parsed, reply_choice *choice, int32_t in
     choice->logits_hash = prompt->logits_hash;
     choice->heard = true;
     return !parsed->format ||
-           parts_begin(&choice->parts, parsed->format, call_id_seed(prompt->source, index));
+           parts_begin(&choice->parts, parsed->format, call_id_seed(parsed, prompt->source, index));
 }
 
 static void record_token(const request *parsed, reply_choice *choice, const keel_event *event) {

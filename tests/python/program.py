@@ -105,9 +105,10 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def write_scripted_model(folder: Path, tokenizer=True, **generation):
+def write_scripted_model(folder: Path, tokenizer=True, logits=None, **generation):
     """A Llama whose layer adds nothing to a one-hot embedding, so its head is a table of logits."""
-    width, inner = VOCABULARY, 32
+    logits = scripted_logits() if logits is None else logits
+    width, inner = len(logits), 32
     layer = {
         "input_layernorm": np.ones(width),
         "post_attention_layernorm": np.ones(width),
@@ -119,7 +120,7 @@ def write_scripted_model(folder: Path, tokenizer=True, **generation):
     weights = {f"model.layers.0.{name}": value for name, value in layer.items()} | {
         "model.embed_tokens": np.eye(width) * width**0.5,
         "model.norm": np.ones(width),
-        "lm_head": scripted_logits().T / width**0.5,
+        "lm_head": logits.T / width**0.5,
     }
     tensors = {f"{name}.weight": np.ascontiguousarray(w, np.float32) for name, w in weights.items()}
     folder.mkdir(exist_ok=True)
@@ -127,7 +128,7 @@ def write_scripted_model(folder: Path, tokenizer=True, **generation):
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "vocab_size": VOCABULARY,
+        "vocab_size": width,
         "hidden_size": width,
         "intermediate_size": inner,
         "num_hidden_layers": 1,

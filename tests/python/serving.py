@@ -25,10 +25,10 @@ ENDLESS = {"prompt": [ID["z"]], "temperature": 0, "max_tokens": LONG_CONTEXT}
 HELLO = {"messages": [{"role": "user", "content": "hi"}], "temperature": 0}
 
 
-def write_attentive_model(folder):
+def write_attentive_model(folder, **options):
     """The scripted model with a long context, and attention that is too weak to change its scripts
     but makes every bit of its logits depend on all the tokens before."""
-    write_scripted_model(folder)
+    write_scripted_model(folder, **options)
     tensors, random = load_file(folder / "model.safetensors"), np.random.default_rng(1)
     for name, tensor in tensors.items():
         if "self_attn" in name:

@@ -5,8 +5,10 @@ import subprocess
 import pytest
 import torch
 import transformers
+from openai.types import CreateEmbeddingResponse
 from program import VOCABULARY, batch, write_tokenizer
 from safetensors import safe_open
+from serving import serve
 from tokenizers import Tokenizer
 
 TEXTS = ["cat", "the keel is laid down first " * 22]
@@ -51,3 +53,28 @@ def test_a_model_without_a_head_refuses_to_generate(build, tmp_path):
     write_embedding_model(tmp_path, tied=False)
     [answer] = batch(build, tmp_path, [{"prompt": "cat", "max_tokens": 1}], status=1)
     assert "only gives embeddings" in answer["error"]["message"]
+
+
+def test_a_served_vector_depends_on_its_text_alone(build, tmp_path):
+    model = write_embedding_model(tmp_path, tied=False)
+    ids = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(TEXTS[1]).ids
+    with torch.no_grad():
+        hidden = model(torch.tensor([ids])).last_hidden_state[0, -1]
+
+    def embed(server, texts, **fields):
+        reply = server.request("POST", "/v1/embeddings", {"input": texts, **fields}).json()
+        checked = CreateEmbeddingResponse.model_validate(reply)
+        return torch.tensor([each.embedding for each in checked.data])
+
+    with serve(build, tmp_path, "--no-enable-prefix-caching") as server:
+        alone = torch.cat([embed(server, text) for text in TEXTS])
+        assert (alone[1] - torch.nn.functional.normalize(hidden, dim=0)).norm() < 0.002
+    with serve(build, tmp_path, "--max-num-batched-tokens=128", "--max-num-seqs=8") as server:
+        assert torch.equal(embed(server, TEXTS), alone)
+        assert torch.equal(embed(server, ids)[0], alone[1])
+        from_base64 = server.client().embeddings.create(model="m", input=TEXTS).data
+        assert torch.equal(torch.tensor([each.embedding for each in from_base64]), alone)
+        short = torch.nn.functional.normalize(alone[:, :8])
+        assert (embed(server, TEXTS, dimensions=8) - short).norm() < 1e-6
+        too_wide = server.request("POST", "/v1/embeddings", {"input": "a", "dimensions": 49})
+        assert too_wide.error(400).param == "dimensions"
