@@ -140,7 +140,7 @@ static keel_status trace_and_save(keel_model *model, const keel_options *options
                                   .every_output = path,
                                   .keeps_values = path};
     output_file file = {0};
-    keel_status status = path ? output_open(&file, path, OUTPUT_REPLACE, error) : KEEL_OK;
+    keel_status status = path ? trace_open_output(&file, path, error) : KEEL_OK;
     if (status == KEEL_OK) status = trace_run(model, options, &prompt, traced, error);
     if (status == KEEL_OK && path) status = trace_write(traced, file.stream, error);
     if (status == KEEL_OK && path) status = output_commit(&file, error);

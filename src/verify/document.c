@@ -156,11 +156,7 @@ keel_status document_write(const char *path, output_mode mode, const json_t *doc
 
 keel_status document_check_replaceable(const char *path, document_format format,
                                        keel_error *error) {
-    struct stat file;
-    const bool has_content = stat(path, &file) == 0 && S_ISREG(file.st_mode) && file.st_size;
-    if (!has_content || document_has_format(path, format)) return KEEL_OK;
-    return VERIFY_FAIL(error, "%s exists and is not a %s file, so it will not be overwritten", path,
-                       format.name);
+    return output_check_replaceable(path, document_has_format(path, format), format.name, error);
 }
 
 /* ---- Values ---- */

@@ -4,6 +4,10 @@
 
 #include "verify/failure.h"
 #include "verify/output_file.h"
+#include "verify/whole_file.h"
+
+#define PAGE_HEAD                                                                                  \
+    "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<title>keel diff</title>\n"
 
 enum { NAME_SIZE = 56, LABELLED_COLUMNS = 8, SHADES = 7 };
 
@@ -20,8 +24,7 @@ typedef struct map_row {
 } map_row;
 
 /* Shade i is for errors up to 10^(i - 6), and the last for all above. */
-static const char PAGE_START[] =
-    "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<title>keel diff</title>\n"
+static const char PAGE_START[] = PAGE_HEAD
     "<meta http-equiv=\"Content-Security-Policy\" "
     "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
     "<style>\n"
@@ -115,6 +118,8 @@ static void write_table(buffer *page, const heat_map *map) {
 
 keel_status heat_map_write(const heat_map *map, const char *path, const char *summary,
                            keel_error *error) {
+    VERIFY_TRY(output_check_replaceable(path, file_starts_with(path, PAGE_HEAD), "keel diff --html",
+                                        error));
     buffer page = {0};
     buffer_format(&page, "%s<pre>", PAGE_START);
     write_escaped(&page, summary);

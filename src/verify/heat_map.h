@@ -20,7 +20,7 @@ typedef struct heat_map {
 void heat_map_mark(heat_map *map, const char *row, size_t length, size_t position, double error,
                    const char *source);
 
-/* `summary` stands above the map, as plain text. */
+/* `summary` stands above the map, as plain text. It overwrites no file but another map. */
 keel_status heat_map_write(const heat_map *map, const char *path, const char *summary,
                            keel_error *error);
 void heat_map_free(heat_map *map);

@@ -11,6 +11,15 @@ static keel_status refuse_existing(const char *path, keel_error *error) {
     return VERIFY_FAIL(error, "%s exists, and will not be overwritten", path);
 }
 
+keel_status output_check_replaceable(const char *path, bool is_of_kind, const char *kind,
+                                     keel_error *error) {
+    struct stat file;
+    const bool has_content = stat(path, &file) == 0 && S_ISREG(file.st_mode) && file.st_size;
+    if (!has_content || is_of_kind) return KEEL_OK;
+    return VERIFY_FAIL(error, "%s exists and is not a %s file, so it will not be overwritten", path,
+                       kind);
+}
+
 keel_status output_open(output_file *file, const char *path, output_mode mode, keel_error *error) {
     *file = (output_file){.path = path, .mode = mode};
     if (!path[0]) return VERIFY_FAIL(error, "the name of a file to write is empty");

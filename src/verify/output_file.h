@@ -19,6 +19,11 @@ typedef struct output_file {
     char temporary[PATH_MAX];
 } output_file;
 
+/* Keeps a mistyped name from destroying a file: fails if `path` has content, unless that is of the
+ * `kind` about to be written. */
+keel_status output_check_replaceable(const char *path, bool is_of_kind, const char *kind,
+                                     keel_error *error);
+
 /* Fails at once if the mode forbids the path. `path` must outlive the file. */
 keel_status output_open(output_file *file, const char *path, output_mode mode, keel_error *error);
 

@@ -30,6 +30,9 @@ typedef struct trace_request {
 keel_status trace_run(keel_model *model, const keel_options *options, const trace_request *request,
                       trace *traced, keel_error *error);
 
+/* Opens a file for trace_write. It overwrites no file but another trace. */
+keel_status trace_open_output(output_file *file, const char *path, keel_error *error);
+
 /* Writes the document and the values as one .npz file. */
 keel_status trace_write(const trace *traced, FILE *stream, keel_error *error);
 

@@ -7,6 +7,19 @@
 #define DOCUMENT_ARRAY "trace"
 #define FLOAT_TYPE "<f4"
 
+/* Another archive, such as a PyTorch checkpoint, starts as a trace does. */
+static bool is_replaceable(const char *path) {
+    trace old;
+    const bool readable = trace_read(path, &old, NULL) == KEEL_OK;
+    trace_free(&old);
+    return readable;
+}
+
+keel_status trace_open_output(output_file *file, const char *path, keel_error *error) {
+    VERIFY_TRY(output_check_replaceable(path, is_replaceable(path), TRACE_FORMAT.name, error));
+    return output_open(file, path, OUTPUT_REPLACE, error);
+}
+
 keel_status trace_write(const trace *traced, FILE *stream, keel_error *error) {
     npz_writer writer = {.stream = stream};
     buffer text = {0};

@@ -36,8 +36,7 @@ keel_status read_whole_file(const char *path, size_t most_bytes, buffer *bytes, 
 bool file_starts_with(const char *path, const char *magic) {
     FILE *stream;
     if (open_regular(path, SIZE_MAX, &stream, NULL) != KEEL_OK) return false;
-    char start[8];
-    const size_t length = fread(start, 1, sizeof start, stream);
+    while (*magic && getc(stream) == (unsigned char)*magic) magic++;
     fclose(stream);
-    return length >= strlen(magic) && memcmp(start, magic, strlen(magic)) == 0;
+    return !*magic;
 }

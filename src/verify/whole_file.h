@@ -8,7 +8,7 @@
 /* Appends a regular file of at most `most_bytes` to `bytes`. Free that in either case. */
 keel_status read_whole_file(const char *path, size_t most_bytes, buffer *bytes, keel_error *error);
 
-/* Whether this is a regular file that starts with `magic`, which has at most 8 bytes. */
+/* Whether this is a regular file that starts with `magic`. */
 bool file_starts_with(const char *path, const char *magic);
 
 #endif
