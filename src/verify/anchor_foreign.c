@@ -6,6 +6,9 @@
 #include "verify/anchor.h"
 #include "verify/failure.h"
 #include "verify/npy.h"
+#include "verify/probe_record.h"
+#include "verify/receipt.h"
+#include "verify/trace.h"
 #include "verify/whole_file.h"
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
@@ -133,11 +136,18 @@ static keel_status find_file(const char *path, anchor *read, keel_error *error) 
                        USUAL_NAMES[0]);
 }
 
-keel_status anchor_read(const char *path, anchor *read, keel_error *error) {
-    /* An oracle's file is turned down by name. */
-    if (document_has_format(path, ANCHOR_FORMAT) || document_has_format(path, ORACLE_FORMAT)) {
-        return anchor_read_document(path, ANCHOR_FORMAT, read, error);
+static bool is_keels_own(const char *path) {
+    const document_format formats[] = {ANCHOR_FORMAT, ORACLE_FORMAT, PROBE_FORMAT, RECEIPT_FORMAT,
+                                       TRACE_FORMAT};
+    for (size_t i = 0; i < sizeof formats / sizeof *formats; i++) {
+        if (document_has_format(path, formats[i])) return true;
     }
+    return false;
+}
+
+keel_status anchor_read(const char *path, anchor *read, keel_error *error) {
+    /* Keel's other files are turned down by name. */
+    if (is_keels_own(path)) return anchor_read_document(path, ANCHOR_FORMAT, read, error);
     *read = (anchor){.repeats = 1};
     VERIFY_TRY(find_file(path, read, error));
     buffer file = {0};
