@@ -22,6 +22,7 @@ from huggingface_hub import snapshot_download
 
 PRODUCER = f"transformers {transformers.__version__} in float32"
 TOP_LOGPROBS = 20
+ANCHOR_VERSION = 1
 
 # The files behind each of a model's hashes, as in docs/receipts.md.
 CONFIG_FILES = ["config.json", "generation_config.json"]
@@ -123,11 +124,16 @@ def read_npy_cases(path: Path) -> list[Case]:
 
 
 def read_cases(path: Path) -> list[Case]:
+    if path.is_dir():
+        path /= "greedy_ids.npy" if (path / "greedy_ids.npy").exists() else "our_ids.npy"
     if path.suffix == ".npy":
         return read_npy_cases(path)
     text = path.read_text(encoding="utf-8-sig")
     if '"keel-anchor"' in text:
-        cases = json.loads(text)["cases"]
+        anchor = json.loads(text)
+        if anchor["version"] > ANCHOR_VERSION:
+            raise ValueError(f"{path} is from a later release of Keel; use that one's oracle.py")
+        cases = anchor["cases"]
     else:
         cases = [json.loads(line) for line in text.split("\n") if line.strip()]
     return [(case["prompt"], case["token_ids"]) for case in cases]
@@ -253,7 +259,7 @@ def main(argv: list[str] | None = None) -> None:
     tracing = commands.add_parser("trace", help="trace a prompt, for keel diff")
     for command in scoring, tracing:
         command.add_argument("model", help="a folder, a GGUF file or a Hugging Face name")
-    scoring.add_argument("anchor", type=Path, help="an anchor, JSON lines or an .npy file")
+    scoring.add_argument("anchor", type=Path, help="an anchor, JSON lines, or the npy layout")
     scoring.add_argument("output", type=Path)
     prompt = tracing.add_mutually_exclusive_group(required=True)
     prompt.add_argument("prompt", nargs="?")

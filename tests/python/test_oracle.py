@@ -128,6 +128,16 @@ def test_an_oracle_that_lacks_a_case_or_is_cut_short(build, model, anchor, oracl
 # ---- keel gate replace ----
 
 
+def test_the_oracle_takes_a_folder_and_refuses_a_later_anchor(model, anchor, tmp_path, capsys):
+    write_npy_layout(tmp_path, token_lines(anchor))
+    scored = run_oracle("score", model, tmp_path, tmp_path / "oracle.json")
+    assert token_lines(scored) == token_lines(anchor)
+    later = write_json(tmp_path / "later.json", read_json(anchor) | {"version": 2})
+    with pytest.raises(SystemExit):
+        run_oracle("score", model, later, tmp_path / "later.oracle")
+    assert "from a later release" in capsys.readouterr().err
+
+
 def test_replace_needs_a_reason_and_an_oracle_that_agrees(build, model, anchor, oracle, tmp_path):
     path = tmp_path / "anchor.json"
     path.write_bytes(anchor.read_bytes())
