@@ -7,7 +7,11 @@
 #include "lanes.h"
 #include "ops/scalar.h"
 
+#ifdef __SANITIZE_ADDRESS__ /* whose checks make unrolled code slow to compile */
+#define FOR_UNROLLED(...) for (__VA_ARGS__)
+#else
 #define FOR_UNROLLED(...) _Pragma("GCC unroll 8") for (__VA_ARGS__)
+#endif
 #define KL_KERNEL(threads) __attribute__((visibility("default"))) void
 #define KL_SHARED static __attribute__((section("shared_memory"), aligned(16)))
 #define KL_THREAD (lanes_place.thread)
