@@ -153,7 +153,7 @@ void kl_unpack_block(kl_block *block, kl_dtype dtype, const void *stored) {
 #define CASE(name, ...)                                                                            \
     case KL_##name: unpack(block, KL_##name, stored); break;
         KL_QUANTIZED_TYPES(CASE)
-    default: assert(!"not a quantized type");
+    default: assert(kl_dtype_is_quantized(dtype));
     }
 }
 
