@@ -114,6 +114,7 @@ static void write_json(buffer *out, const model_facts *facts) {
                   info->kv_heads, info->head_size);
     buffer_format(out, ",\"vocabulary_size\":%d,\"context_length\":%d,\"tied_head\":%s",
                   info->vocabulary_size, info->context_length, info->tied_head ? "true" : "false");
+    buffer_format(out, ",\"lacks_head\":%s", info->lacks_head ? "true" : "false");
     buffer_member(out, "rotary", info->rotary);
     write_special_layers(out, info);
     buffer_format(out, ",\"parameters\":%" PRIu64 ",\"weight_bytes\":%" PRIu64 ",\"types\":[",
@@ -200,8 +201,9 @@ static void write_table(buffer *out, const model_facts *facts) {
     buffer_format(out, "architecture   %s, %" PRIu64 " parameters\n", info->architecture,
                   info->parameters);
     write_layers(out, info);
-    buffer_format(out, "vocabulary     %d, head %s\n", info->vocabulary_size,
-                  info->tied_head ? "tied" : "not tied");
+    const char *head = info->tied_head ? "head tied" : "head not tied";
+    buffer_format(out, "vocabulary     %d, %s\n", info->vocabulary_size,
+                  info->lacks_head ? "no head: embeddings only" : head);
     buffer_format(out, "context        %d tokens\n", info->context_length);
     buffer_format(out, "rotary         %s\n", info->rotary);
     write_memory(out, facts);

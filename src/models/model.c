@@ -70,6 +70,7 @@ static uint64_t idle_parameters(const keel_model_info *info) {
 
 static keel_status describe(keel_model *model, keel_error *error) {
     const kl_config *config = &model->config;
+    const bool ends_in_embedding = kl_plan_head(&model->plan)->weight == model->plan.ops[0].weight;
     model->info = (keel_model_info){
         .architecture = config->family->name,
         .layers = config->layers,
@@ -80,9 +81,8 @@ static keel_status describe(keel_model *model, keel_error *error) {
         .head_size = config->head_size,
         .vocabulary_size = config->vocabulary_size,
         .context_length = config->context_length,
-        .tied_head = kl_plan_head(&model->plan)->weight == model->plan.ops[0].weight,
-        .lacks_head = kl_plan_head(&model->plan)->weight == model->plan.ops[0].weight &&
-                      !model->config.tied_head,
+        .tied_head = ends_in_embedding && config->tied_head,
+        .lacks_head = ends_in_embedding && !config->tied_head,
         .rotary = model->rotary,
         .kv_bytes_per_token = kl_plan_kv_bytes_per_token(&model->plan),
         .eos_tokens = config->eos_tokens,

@@ -1,12 +1,13 @@
 """Embeddings from the library, against transformers in float32."""
 
+import json
 import subprocess
 
 import pytest
 import torch
 import transformers
 from openai.types import CreateEmbeddingResponse
-from program import VOCABULARY, batch, write_tokenizer
+from program import VOCABULARY, batch, keel, write_tokenizer
 from safetensors import safe_open
 from serving import serve
 from tokenizers import Tokenizer
@@ -53,6 +54,9 @@ def test_a_model_without_a_head_refuses_to_generate(build, tmp_path):
     write_embedding_model(tmp_path, tied=False)
     [answer] = batch(build, tmp_path, [{"prompt": "cat", "max_tokens": 1}], status=1)
     assert "only gives embeddings" in answer["error"]["message"]
+    facts = json.loads(keel(build, "inspect", tmp_path, "--json").stdout)
+    assert (facts["tied_head"], facts["lacks_head"]) == (False, True)
+    assert "no head" in keel(build, "inspect", tmp_path).stdout
 
 
 def test_a_served_vector_depends_on_its_text_alone(build, tmp_path):
