@@ -20,7 +20,7 @@ typedef struct kl_stored_tensor {
     size_t bytes; /* from `tensor.data` on, all inside the file */
     const kl_weights_file *file;
     bool used;     /* set by whoever binds it */
-    bool is_draft; /* in a layer of a GGUF model that only speculative decoding runs */
+    bool is_extra; /* in a GGUF model, of a vision encoder or of layers that draft tokens */
 } kl_stored_tensor;
 
 typedef struct kl_weights {

@@ -31,6 +31,13 @@ static const float *bind_decay_rates(kl_builder *builder, int32_t heads) {
     return rates;
 }
 
+/* Ollama's files leave "bias" out of the name. */
+static const float *bind_step_biases(kl_builder *builder, int32_t heads) {
+    const bool is_short =
+        builder->config->from_gguf && kl_builder_find(builder, "linear_attn", "dt");
+    return kl_bind_vector(builder, "linear_attn", is_short ? "dt" : "dt_bias", heads);
+}
+
 /* From the projections to each value head's reading of its state. */
 static void add_recurrence(kl_builder *builder, int32_t output, int32_t mixed, int32_t a,
                            int32_t b) {
@@ -47,7 +54,7 @@ static void add_recurrence(kl_builder *builder, int32_t output, int32_t mixed, i
                   .output = output,
                   .inputs = {convolved, a, b},
                   .cache_layer = layer};
-    rule.bias = kl_bind_vector(builder, "linear_attn", "dt_bias", shape->value_heads);
+    rule.bias = bind_step_biases(builder, shape->value_heads);
     rule.decay_rates = bind_decay_rates(builder, shape->value_heads);
     kl_builder_add(builder, "delta.rule", rule);
 }

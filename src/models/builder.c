@@ -211,7 +211,7 @@ keel_status kl_builder_finish(const kl_builder *builder) {
     for (size_t i = 0; i < builder->weights->count; i++) {
         const kl_stored_tensor *stored = &builder->weights->tensors[i];
         if (stored->used || is_tied_copy(builder, stored)) continue;
-        if (builder->config->from_gguf ? !stored->is_draft
+        if (builder->config->from_gguf ? !stored->is_extra
                                        : is_in_forward_pass(stored->tensor.name)) {
             return KL_FAIL(builder->error, KEEL_BAD_FILE,
                            "%s: tensor %s has no place in the %s model that %s describes",

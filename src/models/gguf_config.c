@@ -32,9 +32,18 @@ static keel_status read_sizes(kl_config *config, const kl_fields *fields) {
     return kl_field_float(fields, epsilon, KL_EPSILONS, &config->norm_epsilon);
 }
 
+/* Ollama keeps the vision encoder and the draft layers in the model's file, under these names. */
+static bool is_outside_text_model(const char *name) {
+    static const char *const PREFIXES[] = {"v.", "mm.", "mtp."};
+    for (size_t i = 0; i < KL_COUNT(PREFIXES); i++) {
+        if (strncmp(name, PREFIXES[i], strlen(PREFIXES[i])) == 0) return true;
+    }
+    return false;
+}
+
 /* block_count includes the layers that predict further tokens, which come last. */
-static keel_status set_draft_layers_aside(kl_config *config, const kl_fields *fields,
-                                          kl_weights *weights) {
+static keel_status set_extras_aside(kl_config *config, const kl_fields *fields,
+                                    kl_weights *weights) {
     const int32_t stated = config->layers;
     int32_t drafts = 0;
     KL_TRY(kl_field_integer(fields, "nextn_predict_layers", 0, stated - 1, &drafts));
@@ -42,7 +51,8 @@ static keel_status set_draft_layers_aside(kl_config *config, const kl_fields *fi
     for (size_t i = 0; i < weights->count; i++) {
         const char *name = weights->tensors[i].tensor.name;
         const long layer = strncmp(name, "blk.", 4) == 0 ? strtol(name + 4, NULL, 10) : -1;
-        weights->tensors[i].is_draft = layer >= config->layers && layer < stated;
+        weights->tensors[i].is_extra =
+            (layer >= config->layers && layer < stated) || is_outside_text_model(name);
     }
     return KEEL_OK;
 }
@@ -100,7 +110,7 @@ static keel_status read_experts(kl_config *config, const kl_fields *fields,
 }
 
 static keel_status read_layers(kl_config *config, const kl_fields *fields, kl_weights *weights) {
-    KL_TRY(set_draft_layers_aside(config, fields, weights));
+    KL_TRY(set_extras_aside(config, fields, weights));
     if (kl_family_is_hybrid(config->family)) KL_TRY(read_recurrent(config, fields, weights));
     if (config->family->defaults.experts.count) KL_TRY(read_experts(config, fields, weights));
     const kl_size_field mlp = {"feed_forward_length", KL_MAX_WIDTH, &config->feed_forward_size};

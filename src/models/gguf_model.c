@@ -12,6 +12,7 @@
 #include "ops/reference.h"
 
 #define ARCHITECTURE "general.architecture"
+#define KV_HEADS "attention.head_count_kv"
 
 typedef struct architecture {
     const char *name;
@@ -53,8 +54,23 @@ static keel_status find_architecture(const kl_fields *fields, const architecture
     return kl_field_fail(fields, KEEL_UNSUPPORTED, ARCHITECTURE, "Keel runs %s", names);
 }
 
+/* Ollama lists the KV heads of each layer, with 0 for a recurrent one. This puts one number in the
+ * list's place. A layer that has another shows in the shapes of its tensors. */
+static keel_status merge_kv_heads(const kl_fields *own, const kl_gguf *gguf) {
+    char key[sizeof own->prefix + sizeof KV_HEADS];
+    snprintf(key, sizeof key, "%s" KV_HEADS, own->prefix);
+    kl_gguf_array counts;
+    if (kl_gguf_find_array(gguf, key, KL_GGUF_NUMBERS, &counts, NULL) != KEEL_OK) return KEEL_OK;
+    double most = 0;
+    for (size_t i = 0; i < counts.count; i++) most = fmax(most, kl_gguf_next_number(&counts));
+    if (most == 0 || isinf(most)) return KEEL_OK;
+    if (json_object_set_new(own->object, KV_HEADS, json_real(most)))
+        return KL_FAIL_MEMORY(own->error);
+    return KEEL_OK;
+}
+
 static keel_status read_own_keys(kl_config *config, const kl_fields *all, const char *name,
-                                 kl_weights *weights) {
+                                 const kl_gguf *gguf, kl_weights *weights) {
     kl_fields own = *all;
     const size_t length = (size_t)snprintf(own.prefix, sizeof own.prefix, "%s.", name);
     own.object = json_object();
@@ -65,8 +81,8 @@ static keel_status read_own_keys(kl_config *config, const kl_fields *all, const 
         if (strncmp(key, own.prefix, length) != 0) continue;
         failed |= json_object_set_nocheck(own.object, key + length, value);
     }
-    const keel_status status =
-        failed ? KL_FAIL_MEMORY(all->error) : kl_config_read_gguf(config, &own, weights);
+    keel_status status = failed ? KL_FAIL_MEMORY(all->error) : merge_kv_heads(&own, gguf);
+    if (status == KEEL_OK) status = kl_config_read_gguf(config, &own, weights);
     json_decref(own.object);
     return status;
 }
@@ -130,7 +146,7 @@ keel_status kl_gguf_build(kl_builder *builder, kl_config *config, const kl_gguf 
     KL_TRY(find_architecture(&fields, &kind));
     KL_TRY(kl_gguf_read_weights(builder->weights, gguf, builder->error));
     *config = (kl_config){.family = kind->family, .from_gguf = true};
-    KL_TRY(read_own_keys(config, &fields, kind->name, builder->weights));
+    KL_TRY(read_own_keys(config, &fields, kind->name, gguf, builder->weights));
     KL_TRY(kl_config_read_gguf_generation(config, &fields, gguf));
     KL_TRY(read_rotary_divisors(builder, &config->rotary));
     if (kind->pairs_rows) KL_TRY(unpair_queries_and_keys(builder));

@@ -28,6 +28,7 @@ static const struct {
     {"linear_attn.in_proj_b.", "ssm_beta."},
     {"linear_attn.conv1d.", "ssm_conv1d."},
     {"linear_attn.dt_bias", "ssm_dt.bias"},
+    {"linear_attn.dt", "ssm_dt"}, /* Ollama's name for the same */
     {"linear_attn.A_log", "ssm_a"},
     {"linear_attn.norm.", "ssm_norm."},
     {"linear_attn.out_proj.", "ssm_out."},

@@ -131,6 +131,20 @@ def test_gates_and_ups_may_be_one_stack_and_draft_layers_are_skipped(build, shel
     assert "skipped 1 tensor" in inspect(build, out.path)["warnings"][0]
 
 
+def test_qwen35_as_ollama_writes_it(build, shelf, tmp_path):
+    out = gguf_convert.start(
+        shelf.tiny_checkpoint("qwen35-moe"), tmp_path / "m.gguf", "F32", "qwen2"
+    )
+    out.add_tensor("blk.0.ssm_dt", out.tensors[0].pop("blk.0.ssm_dt.bias").tensor)
+    for name in "v.blk.0.attn_q.weight", "mm.0.weight", "mtp.fc.weight":
+        out.add_tensor(name, np.ones(64, np.float32))
+    keys = {"qwen35moe.attention.head_count_kv": [0, 2], "qwen35moe.feed_forward_length": 0}
+    gguf_convert.set_keys(out, keys)
+    gguf_convert.finish(out)
+    assert score(build, out.path).tolist() == score(build, shelf.tiny_gguf("qwen35-moe")).tolist()
+    assert "skipped 3 tensors" in inspect(build, out.path)["warnings"][0]
+
+
 def test_inspect_adds_up_types_and_memory(build, shelf):
     model = shelf.tiny_gguf("qwen35-moe", "Q5_1")
     facts = inspect(build, model, "--max-model-len", 100)
