@@ -27,6 +27,19 @@ static keel_status refuse_other_form(const char *path, keel_error *error) {
     return KEEL_OK;
 }
 
+/* Repositories give each large quantization a folder, and downloads keep it. */
+static keel_status refuse_gguf_below(const char *path, keel_error *error) {
+    struct stat status;
+    if (*basename(path) == '.' || stat(path, &status) != 0 || !S_ISDIR(status.st_mode))
+        return KEEL_OK;
+    kl_path gguf;
+    kl_gguf_locate(path, &gguf, NULL);
+    if (!*gguf.text) return KEEL_OK;
+    return KL_FAIL(error, KEEL_BAD_FILE,
+                   "%s: folders within a folder are not searched for a model; give this file",
+                   gguf.text);
+}
+
 static keel_status refuse_other_forms_in(const char *folder, keel_error *error) {
     DIR *directory = opendir(folder);
     if (!directory) return KL_FAIL(error, KEEL_BAD_FILE, "%s: %s", folder, strerror(errno));
@@ -34,6 +47,7 @@ static keel_status refuse_other_forms_in(const char *folder, keel_error *error) 
     for (const struct dirent *entry; status == KEEL_OK && (entry = readdir(directory));) {
         const kl_path path = kl_path_join(folder, entry->d_name);
         status = refuse_other_form(path.text, error);
+        if (status == KEEL_OK) status = refuse_gguf_below(path.text, error);
     }
     closedir(directory);
     return status;

@@ -79,6 +79,12 @@ def test_a_damaged_part_is_named(build, parts, cause):
     assert parts[2].name in message
 
 
+def test_a_model_one_folder_down_is_pointed_out(build, whole, tmp_path):
+    (tmp_path / "UD-Q4_K_XL").mkdir()
+    model = shutil.copy(whole, tmp_path / "UD-Q4_K_XL")
+    assert f"{model}: folders within" in refusal(build, tmp_path)
+
+
 def test_parts_must_keep_their_names(build, parts, tmp_path):
     for part, name in zip(parts, ["a.gguf", "b.gguf"], strict=False):
         assert "must keep" in refusal(build, part.rename(tmp_path / name))
