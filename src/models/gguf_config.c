@@ -224,6 +224,17 @@ static keel_status fit_window(kl_config *config, const kl_fields *fields) {
     return KEEL_OK;
 }
 
+static keel_status check_pooling(const kl_fields *fields) {
+    enum { NO_POOLING = 0, LAST_TOKEN = 3 };
+    int32_t pooling = NO_POOLING;
+    KL_TRY(kl_field_integer(fields, "pooling_type", 0, INT32_MAX, &pooling));
+    if (pooling == NO_POOLING || pooling == LAST_TOKEN) return KEEL_OK;
+    kl_warn(fields->warnings,
+            "%s: pooling_type %d is ignored; an embedding is that of the last token", fields->path,
+            pooling);
+    return KEEL_OK;
+}
+
 keel_status kl_config_read_gguf(kl_config *config, const kl_fields *fields, kl_weights *weights) {
     KL_TRY(read_sizes(config, fields));
     KL_TRY(read_layers(config, fields, weights));
@@ -231,5 +242,6 @@ keel_status kl_config_read_gguf(kl_config *config, const kl_fields *fields, kl_w
     KL_TRY(read_rotary(config, fields));
     KL_TRY(kl_config_settle(config, fields->path, fields->warnings, fields->error));
     KL_TRY(refuse_unimplemented(config, fields));
+    KL_TRY(check_pooling(fields));
     return fit_window(config, fields);
 }

@@ -239,6 +239,12 @@ def test_end_tokens_sampling_defaults_and_a_window(build, edited):
     assert {each["usage"]["completion_tokens"] for each in batch(build, model, requests)} == {1}
 
 
+@pytest.mark.parametrize(("pooling", "warns"), [("MEAN", True), ("LAST", False)])
+def test_other_pooling_than_keels_is_warned_of(build, edited, pooling, warns):
+    model = edited({"llama.pooling_type": int(gguf.PoolingType[pooling])})
+    assert ("pooling_type" in keel(build, "inspect", model).stdout) == warns
+
+
 def test_a_file_without_a_tokenizer_takes_ids(build, edited):
     model = edited({"tokenizer.ggml.model": "none"})
     assert batch(build, model, [{"prompt": [1, 2], "max_tokens": 1}])[0]["choices"]
