@@ -26,7 +26,8 @@ int kl_gguf_name_part(kl_path *path, int part) {
 
 /* Repositories keep vision encoders, draft layers and quantization statistics in GGUF too. */
 static int is_model(const struct dirent *entry) {
-    static const char *const OTHERS[] = {".*", "*mmproj*", "mtp-*", "imatrix*", "*imatrix.gguf"};
+    static const char *const OTHERS[] = {".*",       "*mmproj*", "mtp-*",    "eagle3-*",
+                                         "dflash-*", "dspark-*", "imatrix*", "*imatrix.gguf"};
     for (size_t i = 0; i < KL_COUNT(OTHERS); i++) {
         if (matches(OTHERS[i], entry->d_name)) return false;
     }

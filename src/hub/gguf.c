@@ -23,9 +23,13 @@ static bool is_split(const char *file) {
 
 /* Repositories keep vision encoders, draft layers and quantization statistics in GGUF too. */
 static bool is_model(const char *file) {
+    static const char *const OTHERS[] = {"*mmproj*", "mtp-*",    "eagle3-*",     "dflash-*",
+                                         "dspark-*", "imatrix*", "*imatrix.gguf"};
     const char *name = basename(file);
-    return hub_is_safe_path(file) && matches("*.gguf", name) && !matches("*mmproj*", name) &&
-           !matches("mtp-*", name) && !matches("imatrix*", name) && !matches("*imatrix.gguf", name);
+    for (size_t i = 0; i < sizeof OTHERS / sizeof *OTHERS; i++) {
+        if (matches(OTHERS[i], name)) return false;
+    }
+    return hub_is_safe_path(file) && matches("*.gguf", name);
 }
 
 typedef struct stem {

@@ -13,6 +13,7 @@ OTHERS = [
     "tiny-BF16.gguf",
     "tiny-IQ4_XS-imat.gguf",
     "mmproj-F16.gguf",
+    *(f"{draft}-tiny-Q4_K_M.gguf" for draft in ["mtp", "eagle3", "dflash", "dspark"]),
     "tiny-7b-Q2_K.gguf",
     "tiny-13b-Q2_K.gguf",
     "tiny-Q6_K-00001-of-00002.gguf",
