@@ -48,6 +48,18 @@ PINNED = {
         "hybrid experts": "c98603354382ae8d",
     },
 }
+# Users store fingerprints, which end in these digests, so they never change.
+DIGESTS = {
+    "qwen3": "b0f88c679a5c1a25",
+    "qwen2": "338c4617ebcd0c3a",
+    "llama3": "c61677b50bf1adc2",
+    "loud": "db5d1716f6d35f9e",
+    "mscale": "917da2a0d819476d",
+    "quantized": "d8c536849ce24df3",
+    "hybrid": "204af31699135ee8",
+    "experts": "d4351ed6a69efcc4",
+    "hybrid experts": "0b1f875b79decb53",
+}
 
 LLAMA3 = {"low_freq_factor": 1.1, "high_freq_factor": 4.3, "original_max_position_embeddings": 70}
 YARN = {"rope_type": "yarn", "factor": 3.3, "original_max_position_embeddings": 300}
@@ -379,6 +391,11 @@ def test_bits_change_only_with_the_version(profile, answers):
     assert fingerprint.startswith(f"keel-{profile}-")
     hashes = {name: answers[name]["choices"][-1]["logits_hash"] for name in [*MODELS, "all"]}
     assert hashes == PINNED.get(fingerprint)
+
+
+def test_a_models_digest_never_changes(answers):
+    digests = {name: answers[name]["system_fingerprint"].rsplit("-", 1)[1] for name in MODELS}
+    assert digests == DIGESTS
 
 
 def test_the_oracles_fma_rounds_once():
