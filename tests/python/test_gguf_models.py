@@ -10,6 +10,7 @@ import pytest
 from gguf_checkpoints import CASES
 from program import batch, keel
 from safetensors.numpy import save_file
+from serving import serve
 
 TEXT = "The keel is the first part of a wooden ship to be laid down; all 40 frames rest on it."
 REQUEST = {"prompt": TEXT, "echo": True, "logprobs": 0, "max_tokens": 1, "temperature": 0}
@@ -167,8 +168,23 @@ def test_inspect_adds_up_types_and_memory(build, shelf):
         ["tokenize"],
         ["bench", "--input-len=8", "--output-len=2"],
         ["pull"],
+        ["probe"],
     ],
     ids=lambda command: command[0],
 )
 def test_commands_take_a_gguf(build, shelf, command):
     assert keel(build, command[0], shelf.tiny_gguf("qwen3", "Q8_0"), *command[1:], stdin="").stdout
+
+
+def test_a_gguf_is_served_and_gated(build, shelf, tmp_path):
+    model = shelf.tiny_gguf("qwen35-moe", "Q5_1")
+    request = {"prompt": TEXT, "max_tokens": 3, "temperature": 0}
+    (expected,) = batch(build, model, [request], "--device=cpu")
+    with serve(build, model) as server:
+        reply = server.client().completions.create(model=expected["model"], **request)
+    assert reply.system_fingerprint == expected["system_fingerprint"]
+    assert reply.choices[0].text == expected["choices"][0]["text"]
+    prompts, anchor = tmp_path / "prompts.jsonl", tmp_path / "anchor"
+    prompts.write_text(json.dumps(request))
+    keel(build, "gate", "record", model, prompts, anchor)
+    assert "verdict: pass" in keel(build, "gate", "check", model, anchor).stdout
