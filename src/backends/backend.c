@@ -102,7 +102,7 @@ static keel_status create_on_device(const kl_plan *plan, const kl_backend_settin
     if (gpu && settings->small) gpu->multiprocessors = 1;
     if (gpu) return kl_gpu_backend_create(gpu, plan, settings, backend, error);
     for (size_t i = 0; i < KL_COUNT(GPU_KINDS); i++) {
-        if (is(device, GPU_KINDS[i]))
+        if (is(device, GPU_KINDS[i]) && causes[i].status != KEEL_OK)
             return KL_FAIL_FIELD(error, causes[i].status, "device", "--device %s: %s", device,
                                  causes[i].message);
     }
