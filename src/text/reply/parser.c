@@ -307,6 +307,8 @@ static bool read_answer(keel_reply_parser *self) {
 static bool read_start(keel_reply_parser *self) {
     const kl_match open = match_at(self, 0, "~" KL_THINK_OPEN);
     if (is_open(self, open)) return false;
+    if (open.outcome == KL_MAY_MATCH && self->cut && self->format->calls_required)
+        return drop_cut_markup(self);
     self->framing = open.outcome == KL_MATCH;
     return move_to(self, open.outcome == KL_MATCH ? IN_THOUGHT : IN_ANSWER, open.length);
 }

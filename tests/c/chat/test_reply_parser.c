@@ -187,11 +187,12 @@ static void a_cut_call_gives_the_start_of_its_pieces(void **state) {
         [KEEL_TOOLS_XML] = XML_CALL("edit", VALUE("old", "a\nb") VALUE("tags", "[1, 2]")),
         [KEEL_TOOLS_LLAMA] = LLAMA_CALL("f", "{}") "; " LLAMA_CALL("edit", AWKWARD)};
     for (size_t i = 0; i < KL_COUNT(calls); i++) {
-        keel_reply_format format = format_of(state, (keel_tool_format)i, KL_THINKING_NONE);
+        keel_reply_format format = format_of(state, (keel_tool_format)i, KL_THINKING_POSSIBLE);
         format.calls_required = true;
         const transcript whole =
             parse_whole_and_by_bytes(&format, calls[i], strlen(calls[i]), true);
         assert_int_equal(whole.last, KEEL_PIECE_CALL_END);
+        assert_string_equal(parse_whole_and_by_bytes(&format, "<think", 6, true).text, "");
         for (size_t length = 0; length < strlen(calls[i]); length++) {
             const transcript cut = parse_whole_and_by_bytes(&format, calls[i], length, true);
             assert_int_equal(strncmp(cut.text, whole.text, cut.length), 0);
