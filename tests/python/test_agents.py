@@ -258,7 +258,8 @@ def test_a_call_cut_at_any_token_says_so(agent):
         cut = agent.chat("poem", **forced, max_tokens=limit)
         assert cut.finish_reason == "length"
         assert not cut.message.content
-        seen |= {call.function.arguments for call in calls_in(cut)}
+        # A character that is cut becomes U+FFFD.
+        seen |= {call.function.arguments.removesuffix("\ufffd") for call in calls_in(cut)}
     assert all(calls_in(whole)[0].function.arguments.startswith(start) for start in seen)
     assert len(seen) > 5  # arguments come as they are made
 
