@@ -120,10 +120,11 @@ SPECIALIZED void unpack_field(uint8_t *values, int32_t count, const uint8_t *sto
  * bits belong to one of the last four. */
 static void unpack_mingled(uint8_t *values, const uint8_t *bytes) {
     for (int32_t i = 0; i < 4; i++) {
-        values[i] = bytes[i] & 63U;
-        values[i + 4] = (uint8_t)((bytes[i + 8] & 15U) | (bytes[i] >> 6U) << 4U);
-        values[i + 8] = bytes[i + 4] & 63U;
-        values[i + 12] = (uint8_t)(bytes[i + 8] >> 4U | (bytes[i + 4] >> 6U) << 4U);
+        const uint32_t scale = bytes[i], min = bytes[i + 4], last = bytes[i + 8];
+        values[i] = scale & 63U;
+        values[i + 4] = (uint8_t)((last & 15U) | (scale >> 6U) << 4U);
+        values[i + 8] = min & 63U;
+        values[i + 12] = (uint8_t)(last >> 4U | (min >> 6U) << 4U);
     }
 }
 

@@ -46,6 +46,7 @@ typedef enum kl_dtype {
 
 enum { KL_FLOAT_TYPE_COUNT = KL_F32 + 1, KL_MAX_BLOCK = 256, KL_MAX_GROUPS = 16 };
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the order is that of the table */
 typedef struct kl_quantization {
     int32_t block, group, code_bits, level_zero;
     bool has_table;

@@ -72,9 +72,9 @@ void kl_mask_workers_post(kl_mask_workers *workers, kl_mask_job *job) {
 void kl_mask_workers_wait(kl_mask_workers *workers, int64_t deadline) {
     const struct timespec until = {.tv_sec = deadline / KL_SECOND, .tv_nsec = deadline % KL_SECOND};
     pthread_mutex_lock(&workers->lock);
-    while (workers->unfinished_count &&
-           pthread_cond_timedwait(&workers->all_done, &workers->lock, &until) == 0) {
-        continue;
+    bool is_late = false;
+    while (workers->unfinished_count && !is_late) {
+        is_late = pthread_cond_timedwait(&workers->all_done, &workers->lock, &until) != 0;
     }
     pthread_mutex_unlock(&workers->lock);
 }

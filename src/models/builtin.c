@@ -133,7 +133,9 @@ static void fill_tensor(inventor *self, unsigned char *data, const kl_stored_ten
     const kl_tensor *tensor = &stored->tensor;
     const size_t count = (size_t)tensor->rows * (size_t)tensor->columns;
     const float spread = stored->rank == 1 ? 0.5F : 2 / sqrtf((float)tensor->columns);
-    const float mean = strstr(tensor->name, "norm.") ? 1 : strstr(tensor->name, "A_log") ? -3 : 0;
+    const float mean = strstr(tensor->name, "norm.")   ? 1.0F
+                       : strstr(tensor->name, "A_log") ? -3.0F
+                                                       : 0.0F;
     if (kl_dtype_is_quantized(tensor->dtype)) {
         fill_blocks(self, data, tensor->dtype, count, spread);
     } else {

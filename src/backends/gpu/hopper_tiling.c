@@ -184,6 +184,7 @@ static kl_matmul_choice choose_narrow_quantized(const kl_matmul_arguments *matmu
 /* Clusters of four do not fill every group of multiprocessors. */
 static int32_t usable_multiprocessors(const kl_matmul_tiling *tiling, int32_t multiprocessors) {
     const int32_t cluster = tiling->cluster_across * tiling->cluster_down;
+    assert(cluster > 0);
     return (cluster == 4 ? multiprocessors * 10 / 11 : multiprocessors) / cluster * cluster;
 }
 
@@ -264,8 +265,10 @@ kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,
     const int32_t held = tiling->stages * (tiling->header_bytes[0] + tiling->code_bytes[0]);
     const int32_t count =
         KL_MIN((int32_t)(weights->expert_bytes / (size_t)stride), choice->blocks * tiling->strips);
-    const int32_t total =
-        (int32_t)KL_MIN(KL_MAX(weights->expert_bytes / 4, PREFETCH_BYTES), 4 * PREFETCH_BYTES);
+    /* Only a widening matrix gains from more, and only while the rows leave L2 room for it. */
+    const int32_t share = matmul->outputs <= 4 * matmul->inputs ? 0 : tiling->groups == 1 ? 6 : 12;
+    const int32_t wanted = share ? (int32_t)(weights->expert_bytes / (size_t)share) : 0;
+    const int32_t total = KL_MIN(KL_MAX(wanted, PREFETCH_BYTES), 4 * PREFETCH_BYTES);
     const int32_t bytes = KL_MIN(stride - held, total / count / 512 * 512);
     if (choice->variant->wide || tiling->relays > 1 || bytes <= 0) return (kl_matmul_prefetch){0};
     return (kl_matmul_prefetch){weights->data + held, count, stride, bytes};

@@ -166,8 +166,8 @@ static void release_sources(const piece *self, int32_t strips) {
 static void upload_part(kl_gpu_memory *memory, piece *job, char *to, int32_t strips) {
     kl_gpu *gpu = memory->gpu;
     const size_t bytes = (size_t)job->layout->strip_bytes;
+    assert(bytes > 0 && bytes <= TRANSIT_BYTES);
     const int32_t most = (int32_t)(TRANSIT_BYTES / bytes);
-    assert(most > 0);
     for (job->first_strip = 0; job->first_strip < strips; job->first_strip += most) {
         const int32_t count = KL_MIN(most, strips - job->first_strip);
         kl_pool_run(memory->pool, pack_strip, job, count);
