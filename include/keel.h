@@ -339,7 +339,7 @@ KEEL_API keel_status keel_model_get_chat_template(keel_model *model,
 typedef struct keel_options {
     size_t size;
     const char *device;   /* "auto", "cpu", "cuda" or "rocm" */
-    const char *numerics; /* "auto" (the device's fastest), "portable" or "hopper" */
+    const char *numerics; /* "auto" (the device's fastest), "portable", "hopper" or "ampere" */
     const char *cpu_isa;  /* "auto", "scalar", "avx2", "avx512", "avx512-vnni" or "neon" */
     int32_t threads;
     int32_t max_model_len;          /* tokens in one sequence */
@@ -355,6 +355,8 @@ typedef struct keel_options {
     int32_t num_state_slots;
     bool expand_weights; /* widen every weight to F32 at load, as a check */
     uint8_t reserved_2[3];
+    /* For a tensor-core profile: "auto", "hopper" (Hopper GPUs only) or "mma" (from Ampere on). */
+    const char *gpu_kernels;
 } keel_options;
 
 /* What the options came to. */
@@ -652,6 +654,7 @@ typedef struct keel_gpu_info {
     bool verified;         /* Keel's own tests have passed on real hardware of this architecture */
     bool runs_hopper;
     uint8_t reserved[1];
+    char numerics[16]; /* its fastest profile */
 } keel_gpu_info;
 
 /* Describes the GPU that the device "cuda" or "rocm" stands for. Set `info->size` first.

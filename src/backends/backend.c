@@ -63,7 +63,13 @@ static keel_status parse_numerics(kl_backend_settings *settings, keel_error *err
     }
     if (settings->numerics_chosen || is(name, "auto")) return KEEL_OK;
     return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "numerics",
-                         "--numerics must be auto, portable or hopper, not '%s'", name);
+                         "--numerics must be auto, portable, hopper or ampere, not '%s'", name);
+}
+
+static keel_status check_gpu_kernels(const char *name, keel_error *error) {
+    if (is(name, "auto") || is(name, "hopper") || is(name, "mma")) return KEEL_OK;
+    return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "gpu_kernels",
+                         "--gpu-kernels must be auto, hopper or mma, not '%s'", name);
 }
 
 keel_status kl_gpu_open(const char *kind, kl_gpu **gpu, keel_error *error) {
@@ -142,9 +148,11 @@ static keel_status create(const kl_plan *plan, int32_t context_length, const kee
     if (!own->device) own->device = "auto";
     if (!own->numerics) own->numerics = "auto";
     if (!own->cpu_isa) own->cpu_isa = "auto";
+    if (!own->gpu_kernels) own->gpu_kernels = "auto";
     if (!own->block_size) own->block_size = DEFAULT_BLOCK_SIZE;
     KL_TRY(check_ranges(own, settings.context_length, error));
     KL_TRY(parse_numerics(&settings, error));
+    KL_TRY(check_gpu_kernels(own->gpu_kernels, error));
     if (own->expand_weights) return create_expanded(plan, &settings, backend, error);
     return create_on_device(plan, &settings, backend, error);
 }
@@ -173,10 +181,11 @@ keel_status keel_describe_gpu(const char *device, keel_gpu_info *info, keel_erro
                          .visible_count = gpu->visible_count,
                          .shares_memory = gpu->shares_memory,
                          .verified = gpu->verified,
-                         .runs_hopper = gpu->has_hopper_kernels};
+                         .runs_hopper = gpu->fastest == KL_HOPPER};
     snprintf(own.name, sizeof own.name, "%s", gpu->name);
     snprintf(own.architecture, sizeof own.architecture, "%s", gpu->target);
     snprintf(own.runtime, sizeof own.runtime, "%s", gpu->runtime);
+    snprintf(own.numerics, sizeof own.numerics, "%s", kl_numerics_name(gpu->fastest));
     gpu->driver->close(gpu);
     memcpy(info, &own, KL_MIN(info->size, sizeof own));
     return KEEL_OK;

@@ -15,8 +15,19 @@ static const char *const figure_names[FIGURE_COUNT] = {
     [PREFILL_SHARE] = "prefill_percent_of_peak",  [DECODE_SHARE] = "decode_percent_of_bandwidth",
 };
 
-static const flag repeat_flags[] = {
-    {"repeats", "N", flag_repeats, 0, "runs to take the median of (default: 3)"},
+typedef struct bench_runs {
+    int32_t repeats;
+    bench_sampling sampling;
+} bench_runs;
+
+#define RUNS(member) offsetof(bench_runs, member)
+
+static const flag run_flags[] = {
+    {"repeats", "N", flag_repeats, RUNS(repeats), "runs to take the median of (default: 3)"},
+    {"temperature", "X", flag_number, RUNS(sampling.temperature), "0 is greedy (default)"},
+    {"top-p", "X", flag_fraction, RUNS(sampling.top_p), "1 is off (default)"},
+    {"top-logprobs", "N", flag_count, RUNS(sampling.top_logprobs),
+     "logprobs to list for each token (default: 0)"},
     {0},
 };
 
@@ -59,8 +70,9 @@ static int measure_limits(const session *opened, keel_limits *limits) {
 }
 
 static int measure_shape(const session *opened, const keel_limits *limits, bench_shape shape,
-                         int32_t repeats, uint64_t *random, double *figures) {
-    int status = bench_measure(opened, bench_warm_up(shape), random, figures);
+                         bench_runs runs, uint64_t *random, double *figures) {
+    const int32_t repeats = runs.repeats;
+    int status = bench_measure(opened, bench_warm_up(shape), runs.sampling, random, figures);
 
     double samples[FIGURE_COUNT][MOST_REPEATS];
     progress line = progress_start();
@@ -68,7 +80,7 @@ static int measure_shape(const session *opened, const keel_limits *limits, bench
         char text[32];
         snprintf(text, sizeof text, "run %d of %d", run + 1, repeats);
         if (line.on_terminal) progress_show(&line, text);
-        status = bench_measure(opened, shape, random, figures);
+        status = bench_measure(opened, shape, runs.sampling, random, figures);
         bench_find_shares(limits, shape, figures);
         for (int i = 0; i < FIGURE_COUNT; i++) samples[i][run] = figures[i];
     }
@@ -122,11 +134,11 @@ static void print_result(bench_shape shape, const double *figures) {
 }
 
 static int run_bench(const session *opened, const char *name, const bench_plan *plan,
-                     int32_t repeats, receipt *kept) {
+                     bench_runs runs, receipt *kept) {
     if (!check_capacity(plan, opened->runtime)) return EXIT_BAD_INPUT;
     buffer json = {0};
-    write_head(&json, name, opened->runtime, repeats);
-    if (!plan->json) print_head(name, opened->runtime, repeats);
+    write_head(&json, name, opened->runtime, runs.repeats);
+    if (!plan->json) print_head(name, opened->runtime, runs.repeats);
 
     uint64_t random = 0;
     keel_limits limits;
@@ -134,7 +146,7 @@ static int run_bench(const session *opened, const char *name, const bench_plan *
     for (size_t i = 0; i < bench_shape_count(plan) && status == EXIT_OK; i++) {
         bench_shape shape = bench_shape_at(plan, i);
         double figures[FIGURE_COUNT];
-        status = measure_shape(opened, &limits, shape, repeats, &random, figures);
+        status = measure_shape(opened, &limits, shape, runs, &random, figures);
         if (status != EXIT_OK) break;
         write_result(&json, shape, figures);
         add_to_receipt(kept, shape, figures);
@@ -151,19 +163,19 @@ int command_bench(int argc, char **argv) {
     if (has_flag(argc, argv, "url")) return command_bench_url(argc, argv);
     keel_options options = {.size = sizeof options};
     bench_plan plan = bench_default_plan();
-    int32_t repeats = 3;
+    bench_runs runs = {.repeats = 3, .sampling.top_p = 1};
     evidence run = {0};
     const command_syntax syntax = {
         .name = "bench",
         .operands = {"MODEL"},
         .description =
-            "Measures greedy requests on random prompts, for each combination of the three lists.\n"
+            "Measures requests on random prompts, for each combination of the three lists.\n"
             "Prefill is prompt tokens a second until every prompt is in. Decode is new tokens a\n"
             "second over all requests from then on. Both include scheduling and sampling.\n"
             "--max-num-seqs defaults to the highest concurrency.\n"
             "To measure a server instead, see 'keel bench --url URL --help'.\n",
         .groups = {{"Options", bench_plan_flags, &plan},
-                   {"Runs", repeat_flags, &repeats},
+                   {"Runs", run_flags, &runs},
                    {"Evidence", evidence_flags, &run},
                    {"Engine", engine_flags, &options}},
     };
@@ -177,7 +189,7 @@ int command_bench(int argc, char **argv) {
     if (status == EXIT_OK) {
         receipt_add_model(run.receipt, opened.path);
         receipt_add_runtime(run.receipt, opened.runtime, &options);
-        status = run_bench(&opened, name, &plan, repeats, run.receipt);
+        status = run_bench(&opened, name, &plan, runs, run.receipt);
     }
     if (status == EXIT_OK && run.receipt) {
         const bench_shape heaviest = {largest(&plan.inputs), 1, largest(&plan.concurrencies)};

@@ -14,6 +14,7 @@
 typedef struct trial {
     const session *opened;
     bench_shape shape;
+    bench_sampling sampling;
     int32_t *prompts;        /* [concurrency][input_length] */
     keel_request **requests; /* [concurrency] */
     _Atomic double all_in;   /* when the last request got its first token; 0 until then */
@@ -41,7 +42,12 @@ static int submit_all(trial *run, int32_t max_tokens, uint64_t salt) {
     char salt_text[32];
     options.cache_salt = salt_text;
     options.prompt_count = (size_t)run->shape.input_length;
-    options.temperature = 0;
+    options.temperature = run->sampling.temperature;
+    options.top_p = run->sampling.top_p;
+    options.top_k = 0;
+    options.min_p = 0;
+    options.logprobs = run->sampling.top_logprobs > 0;
+    options.top_logprobs = run->sampling.top_logprobs;
     options.repetition_penalty = 1;
     options.presence_penalty = options.frequency_penalty = 0;
     options.ignore_eos = true;
@@ -165,12 +171,13 @@ static int measure_decode(trial *run, uint64_t salt, double *figures) {
     return status;
 }
 
-int bench_measure(const session *opened, bench_shape shape, uint64_t *random,
-                  double figures[FIGURE_COUNT]) {
+int bench_measure(const session *opened, bench_shape shape, bench_sampling sampling,
+                  uint64_t *random, double figures[FIGURE_COUNT]) {
     const size_t token_count = (size_t)shape.concurrency * (size_t)shape.input_length;
     trial run = {
         .opened = opened,
         .shape = shape,
+        .sampling = sampling,
         .prompts = calloc(token_count, sizeof(int32_t)),
         .requests = calloc((size_t)shape.concurrency, sizeof(keel_request *)),
     };

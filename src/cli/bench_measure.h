@@ -15,10 +15,15 @@ typedef enum bench_figure {
     FIGURE_COUNT
 } bench_figure;
 
+typedef struct bench_sampling {
+    float temperature, top_p;
+    int32_t top_logprobs; /* 0 for no logprobs at all */
+} bench_sampling;
+
 /* Runs the shape once on new prompts, which `random` seeds. With one token of output there is no
  * decode, and its figures are NaN. Reports any failure and returns an exit status. */
-int bench_measure(const session *opened, bench_shape shape, uint64_t *random,
-                  double figures[FIGURE_COUNT]);
+int bench_measure(const session *opened, bench_shape shape, bench_sampling sampling,
+                  uint64_t *random, double figures[FIGURE_COUNT]);
 
 /* Sets the two shares from the other figures. A limit that is NaN gives NaN. */
 void bench_find_shares(const keel_limits *limits, bench_shape shape, double figures[FIGURE_COUNT]);

@@ -200,7 +200,8 @@ static int examine(doctor *self) {
             continue;
         }
         check_profile(self, GPUS[i], "portable");
-        if (gpus[i].info.runs_hopper) check_profile(self, GPUS[i], "hopper");
+        if (strcmp(gpus[i].info.numerics, "portable") != 0)
+            check_profile(self, GPUS[i], gpus[i].info.numerics);
     }
     return EXIT_OK;
 }

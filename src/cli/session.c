@@ -23,7 +23,8 @@ static const char *flag_top_k(const char *text, void *value) {
 
 const flag engine_flags[] = {
     {"device", "NAME", flag_text, ENGINE(device), "auto, cpu, cuda or rocm"},
-    {"numerics", "NAME", flag_text, ENGINE(numerics), "auto, portable or hopper"},
+    {"numerics", "NAME", flag_text, ENGINE(numerics), "auto, portable, hopper or ampere"},
+    {"gpu-kernels", "NAME", flag_text, ENGINE(gpu_kernels), "auto, hopper or mma"},
     {"cpu-isa", "NAME", flag_text, ENGINE(cpu_isa),
      "auto, scalar, avx2, avx512, avx512-vnni or neon"},
     {"threads", "N", flag_positive, ENGINE(threads), "CPU threads (default: all that may be used)"},

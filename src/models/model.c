@@ -18,7 +18,7 @@ struct keel_model {
     kl_vector *vectors;
     kl_plan plan;
     kl_model_text *text;
-    _Atomic(const char *) checked_gpu;
+    _Atomic(const char *) checked_gpus[KL_NUMERICS_COUNT];
 
     keel_model_info info;
     keel_tensor_info *tensors; /* [info.tensor_count] */
@@ -205,6 +205,6 @@ const kl_sampling_defaults *kl_model_sampling_defaults(const keel_model *model) 
     return &model->config.sampling;
 }
 
-_Atomic(const char *) *kl_model_checked_gpu(keel_model *model) {
-    return &model->checked_gpu;
+_Atomic(const char *) *kl_model_checked_gpu(keel_model *model, kl_numerics numerics) {
+    return &model->checked_gpus[numerics];
 }

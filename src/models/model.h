@@ -7,8 +7,8 @@
 
 const kl_plan *kl_model_plan(const keel_model *model);
 
-/* The kind of GPU that last passed its start-up check for this model, or NULL. */
-_Atomic(const char *) *kl_model_checked_gpu(keel_model *model);
+/* The kind of GPU that last passed its start-up check in a profile for this model, or NULL. */
+_Atomic(const char *) *kl_model_checked_gpu(keel_model *model, kl_numerics numerics);
 
 /* The sampling settings of generation_config.json, as vLLM reads them. Where it is silent they are
  * neutral: temperature 1, top_k 0, top_p 1, min_p 0 and repetition_penalty 1. */

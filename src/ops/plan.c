@@ -11,7 +11,8 @@ enum { OPS_PER_GROWTH = 256 };
 static const struct {
     const char *name;
     int32_t version;
-} PROFILES[KL_NUMERICS_COUNT] = {[KL_PORTABLE] = {"portable", 1}, [KL_HOPPER] = {"hopper", 1}};
+} PROFILES[KL_NUMERICS_COUNT] = {
+    [KL_PORTABLE] = {"portable", 1}, [KL_HOPPER] = {"hopper", 1}, [KL_AMPERE] = {"ampere", 1}};
 
 static const struct {
     const char *name;

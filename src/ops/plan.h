@@ -8,7 +8,7 @@
 #include "base/tensor.h"
 #include "keel.h"
 
-typedef enum kl_numerics { KL_PORTABLE, KL_HOPPER, KL_NUMERICS_COUNT } kl_numerics;
+typedef enum kl_numerics { KL_PORTABLE, KL_HOPPER, KL_AMPERE, KL_NUMERICS_COUNT } kl_numerics;
 
 const char *kl_numerics_name(kl_numerics numerics);
 int32_t kl_numerics_version(kl_numerics numerics);

@@ -6,7 +6,7 @@
 
 /* What a profile does to the operands of a product. */
 static float operand(float value, kl_numerics numerics) {
-    return numerics == KL_HOPPER ? kl_from_bf16(kl_to_bf16(value)) : value;
+    return numerics != KL_PORTABLE ? kl_from_bf16(kl_to_bf16(value)) : value;
 }
 
 static float fma_chain(const float *a, const float *b, int32_t count) {
@@ -16,7 +16,8 @@ static float fma_chain(const float *a, const float *b, int32_t count) {
 }
 
 static float chain(const float *a, const float *b, int32_t count, kl_numerics numerics) {
-    return numerics == KL_HOPPER ? kl_tensor_core_chain(0, a, b, count) : fma_chain(a, b, count);
+    if (numerics == KL_PORTABLE) return fma_chain(a, b, count);
+    return kl_tensor_core_chain(kl_tensor_core_of(numerics), 0, a, b, count);
 }
 
 float kl_reference_fold(float *lanes, int32_t count) {
@@ -82,7 +83,8 @@ static float portable_dot(const kl_tensor *weight, int32_t row, const float *sta
     return sum;
 }
 
-static float hopper_dot(const kl_tensor *weight, int32_t row, const float *staged) {
+static float tensor_core_dot(const kl_tensor *weight, int32_t row, const float *staged,
+                             kl_numerics numerics) {
     const bool quantized = kl_dtype_is_quantized(weight->dtype);
     float sum = 0, operands[KL_MAX_BLOCK];
     for (int32_t start = 0; start < weight->columns; start += KL_MAX_BLOCK) {
@@ -91,9 +93,10 @@ static float hopper_dot(const kl_tensor *weight, int32_t row, const float *stage
             kl_quantized_operands(operands, weight, row, start, count);
         } else {
             kl_reference_widen(operands, weight, row, start, count);
-            for (int32_t i = 0; i < count; i++) operands[i] = operand(operands[i], KL_HOPPER);
+            for (int32_t i = 0; i < count; i++) operands[i] = operand(operands[i], numerics);
         }
-        sum = kl_tensor_core_chain(sum, operands, staged + start, count);
+        sum =
+            kl_tensor_core_chain(kl_tensor_core_of(numerics), sum, operands, staged + start, count);
     }
     return quantized ? sum * KL_OPERAND_SHRINK : sum;
 }
@@ -101,8 +104,9 @@ static float hopper_dot(const kl_tensor *weight, int32_t row, const float *stage
 void kl_reference_matmul(float *out, const kl_op *op, const float *staged, float inverse_rms,
                          int32_t first, int32_t count, kl_numerics numerics) {
     for (int32_t i = first; i < first + count; i++) {
-        float value = numerics == KL_PORTABLE || op->in_f32 ? portable_dot(op->weight, i, staged)
-                                                            : hopper_dot(op->weight, i, staged);
+        float value = numerics == KL_PORTABLE || op->in_f32
+                          ? portable_dot(op->weight, i, staged)
+                          : tensor_core_dot(op->weight, i, staged, numerics);
         if (op->gain) value *= inverse_rms;
         if (op->bias) value += op->bias[i];
         out[i] = op->adds_to_output ? out[i] + value : value;
@@ -143,11 +147,11 @@ void kl_reference_gate(float *out, const float *in, const float *gate, int32_t c
 }
 
 uint16_t kl_reference_to_cache(float value, kl_numerics numerics) {
-    return numerics == KL_HOPPER ? kl_to_bf16(value) : kl_to_f16_saturating(value);
+    return numerics != KL_PORTABLE ? kl_to_bf16(value) : kl_to_f16_saturating(value);
 }
 
 static float from_cache(uint16_t half, kl_numerics numerics) {
-    return numerics == KL_HOPPER ? kl_from_bf16(half) : kl_from_f16(half);
+    return numerics != KL_PORTABLE ? kl_from_bf16(half) : kl_from_f16(half);
 }
 
 /* The keys of one split that a query sees. */
@@ -172,12 +176,12 @@ static void weigh_keys(split *keys, const float *query, const kl_head_cache *cac
     for (int32_t j = 0; j < keys->count; j++) {
         const float x = kl_key_exponent(scores[j], shape->score_scale, keys->exponent);
         keys->weights[j] =
-            numerics == KL_HOPPER ? operand(kl_exp2_coarse(x), numerics) : kl_exp2(x);
+            numerics != KL_PORTABLE ? operand(kl_exp2_coarse(x), numerics) : kl_exp2(x);
     }
 }
 
 static float sum_of_weights(const split *keys, kl_numerics numerics) {
-    if (numerics == KL_HOPPER) {
+    if (numerics != KL_PORTABLE) {
         float ones[KL_SPLIT_KEYS];
         for (int32_t j = 0; j < KL_SPLIT_KEYS; j++) ones[j] = 1;
         return chain(keys->weights, ones, keys->count, numerics);

@@ -245,25 +245,29 @@ def exponent(x):
     return np.where(x == 0, -1000, np.maximum(np.frexp(x)[1] - 1, -126))
 
 
-def tensor_core_step(a, b, s):
+def tensor_core_step(a, b, s, kept, least):
     """The truncated terms are small whole numbers of units, so float64 adds them exactly."""
-    top = np.maximum((exponent(a) + exponent(b)).max(-1), np.maximum(exponent(s), -133))
-    unit = np.ldexp(1.0, top - 25)
+    top = np.maximum((exponent(a) + exponent(b)).max(-1), np.maximum(exponent(s), least))
+    unit = np.ldexp(1.0, top - kept)
     total = (np.trunc(f64(a) * f64(b) / unit[..., None]).sum(-1) + np.trunc(s / unit)) * unit
     nearest = f32(total)
     return np.where(abs(nearest) > abs(total), np.nextafter(nearest, f32(0)), nearest) + 0
 
 
-class Hopper:
+class TensorCores:
     round = cache = staticmethod(bf16)
+
+    def __init__(self, step, kept, least):
+        self.step, self.kept, self.least = step, kept, least
 
     def weigh(self, x):
         return bf16(coarse(x))
 
     def chain(self, a, b):
         s = f32(0)
-        for i in range(0, a.shape[-1], 16):
-            s = tensor_core_step(a[..., i : i + 16], b[..., i : i + 16], s)
+        for i in range(0, a.shape[-1], self.step):
+            part = np.s_[..., i : i + self.step]
+            s = tensor_core_step(a[part], b[part], s, self.kept, self.least)
         return s
 
     def dot(self, weight, staged):
@@ -280,7 +284,11 @@ class Hopper:
         return self.chain(w, np.ones_like(w))[..., None]
 
 
-PROFILES = {"portable": Portable(), "hopper": Hopper()}
+PROFILES = {
+    "portable": Portable(),
+    "hopper": TensorCores(step=16, kept=25, least=-133),
+    "ampere": TensorCores(step=8, kept=24, least=-132),
+}
 
 # ---- The forward pass ----
 
@@ -359,7 +367,7 @@ def delta_rule(q, k, v, decay, strength):
 
 @dataclass
 class Model:
-    profile: Portable | Hopper
+    profile: Portable | TensorCores
     config: dict
     tensors: dict
 

@@ -344,6 +344,8 @@ def answers(profile, tmp_path_factory):
         command = [KEEL, "batch", path, "-", "--device", DEVICE, "--numerics", profile]
         lines = "\n".join(json.dumps(request | extras) for request in requests.values())
         result = subprocess.run(command, input=lines, capture_output=True, text=True, timeout=120)
+        if "its fastest profile is" in result.stderr:
+            pytest.skip(result.stderr)
         assert result.returncode == 0, result.stdout[:2000] + result.stderr
         found |= zip(requests, map(json.loads, result.stdout.splitlines()), strict=True)
     return found

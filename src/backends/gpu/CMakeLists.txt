@@ -15,25 +15,18 @@ set(portable_modules
   portable/quantized_matmul
   portable/recurrent
   portable/sample)
-set(hopper_modules
-  hopper/decode_attention
-  hopper/embed
-  hopper/narrow_floats
-  hopper/narrow_quantized
-  hopper/prefill_attention
-  hopper/tensor_core
-  hopper/wide_floats
-  hopper/wide_quantized)
+set(tensor_core_files decode_attention embed narrow_floats narrow_quantized prefill_attention
+  tensor_core wide_floats wide_quantized)
 
-# embed(VENDOR MODULE TARGET IMAGE COMPILER...)
-macro(embed vendor module target image)
+# embed(VENDOR MODULE SOURCE TARGET IMAGE COMPILER...)
+macro(embed vendor module source target image)
   set(path ${CMAKE_CURRENT_BINARY_DIR}/${vendor}/${image})
   cmake_path(GET path PARENT_PATH folder)
   file(MAKE_DIRECTORY ${folder})
   add_custom_command(OUTPUT ${path}
     COMMAND ${ARGN} -I${PROJECT_SOURCE_DIR}/src -MD -MF ${path}.d -o ${path}
-      ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${module}.cu
-    DEPENDS kernels/${module}.cu DEPFILE ${path}.d
+      ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${source}.cu
+    DEPENDS kernels/${source}.cu DEPFILE ${path}.d
     COMMENT "Compiling ${vendor}/${image}" VERBATIM)
   string(MAKE_C_IDENTIFIER kl_${vendor}_${image} symbol)
   list(APPEND images ${path})
@@ -56,12 +49,15 @@ if(KEEL_GPU AND CUDAToolkit_FOUND)
   # Cards without machine code here have the driver compile the newest PTX that they can run. From
   # Hopper on that must be compute_90's, since only it waits for a kernel that it overlaps.
   foreach(module ${portable_modules})
-    embed(cuda ${module} any ${module}.fatbin ${nvcc} -gencode=arch=compute_75,code=compute_75
+    embed(cuda ${module} ${module} any ${module}.fatbin ${nvcc} -gencode=arch=compute_75,code=compute_75
       -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
       -gencode=arch=compute_90,code=compute_90)
   endforeach()
-  foreach(module ${hopper_modules})
-    embed(cuda ${module} sm_90 ${module}.fatbin ${nvcc} -gencode=arch=compute_90a,code=sm_90a)
+  foreach(file ${tensor_core_files})
+    embed(cuda hopper/${file} hopper/${file} sm_90 hopper/${file}.fatbin ${nvcc}
+      -gencode=arch=compute_90a,code=sm_90a)
+    embed(cuda mma/${file} hopper/${file} sm_80 mma/${file}.fatbin ${nvcc} -DKL_MMA_SET
+      -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
   endforeach()
   target_sources(keel_objects PRIVATE cuda_driver.c)
   set_source_files_properties(cuda_driver.c TARGET_DIRECTORY keel_objects
@@ -96,7 +92,8 @@ if(amd_targets AND EXISTS "${lld}")
   endif()
   foreach(target ${amd_targets})
     foreach(module ${portable_modules})
-      embed(hip ${module} ${target} ${target}/${module}.hsaco ${clang} --offload-arch=${target})
+      embed(hip ${module} ${module} ${target} ${target}/${module}.hsaco ${clang}
+        --offload-arch=${target})
     endforeach()
   endforeach()
   # The tests' double of the HIP runtime compiles the same modules for the CPU.

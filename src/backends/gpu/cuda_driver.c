@@ -29,7 +29,7 @@
 #define DECLARE(name) __typeof__(name) *(name);
 #define RESOLVE(name) resolve(cuda, SYMBOL(name), &cuda->name);
 
-enum { OLDEST_CAPABILITY = 75, HOPPER_CAPABILITY = 90 };
+enum { OLDEST_CAPABILITY = 75, AMPERE_CAPABILITY = 80, HOPPER_CAPABILITY = 90 };
 
 typedef struct cuda_gpu {
     kl_gpu gpu;
@@ -122,6 +122,8 @@ static kl_gpu_kernel *find_kernel(kl_gpu *gpu, const char *module, const char *n
     cuda_gpu *cuda = cuda_of(gpu);
     int index = 0;
     while (strcmp(kl_cuda_modules[index].name, module) != 0) index++;
+    if (!cuda->modules[index])
+        CALL(cuda, cuModuleLoadData, &cuda->modules[index], kl_cuda_modules[index].image);
     CUfunction function = NULL;
     CALL(cuda, cuModuleGetFunction, &function, cuda->modules[index], name);
     allow_shared_memory(cuda, function);
@@ -267,6 +269,9 @@ static void describe_device(cuda_gpu *cuda) {
     cuda->shared_bytes = attribute(cuda, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     cuda->capability = 10 * attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                        attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    gpu->fastest = cuda->capability >= HOPPER_CAPABILITY   ? KL_HOPPER
+                   : cuda->capability >= AMPERE_CAPABILITY ? KL_AMPERE
+                                                           : KL_PORTABLE;
     gpu->has_hopper_kernels = cuda->capability == HOPPER_CAPABILITY;
     gpu->shares_memory = attribute(cuda, CU_DEVICE_ATTRIBUTE_INTEGRATED);
     gpu->verified = cuda->capability == HOPPER_CAPABILITY;
@@ -280,7 +285,8 @@ static void describe_device(cuda_gpu *cuda) {
     }
 }
 
-static void load_modules(cuda_gpu *cuda) {
+/* The others wait until they are wanted, since the driver may have to compile them. */
+static void load_portable_modules(cuda_gpu *cuda) {
     CALL(cuda, cuDevicePrimaryCtxRetain, &cuda->context, cuda->device);
     if (!works(cuda)) return;
     enter(&cuda->gpu);
@@ -288,8 +294,7 @@ static void load_modules(cuda_gpu *cuda) {
     for (; kl_cuda_modules[cuda->module_count].image; cuda->module_count++) {
         assert(cuda->module_count < KL_GPU_MAX_MODULES);
         const kl_gpu_module *module = &kl_cuda_modules[cuda->module_count];
-        if (strcmp(module->target, "any") != 0 && strcmp(module->target, cuda->gpu.target) != 0)
-            continue;
+        if (strcmp(module->target, "any") != 0) continue;
         CALL(cuda, cuModuleLoadData, &cuda->modules[cuda->module_count], module->image);
     }
     leave(&cuda->gpu);
@@ -312,7 +317,7 @@ keel_status kl_cuda_open(kl_gpu **gpu, keel_error *error) {
     cuda->library = library;
     CUDA_FUNCTIONS(RESOLVE)
     describe_device(cuda);
-    load_modules(cuda);
+    load_portable_modules(cuda);
     const keel_status status = kl_gpu_status(&cuda->gpu, error);
     if (status == KEEL_OK) {
         *gpu = &cuda->gpu;

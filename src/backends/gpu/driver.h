@@ -5,7 +5,7 @@
 #ifndef KEEL_GPU_DRIVER_H
 #define KEEL_GPU_DRIVER_H
 
-#include "keel.h"
+#include "ops/plan.h"
 
 typedef struct kl_gpu kl_gpu;
 typedef struct kl_gpu_kernel kl_gpu_kernel;
@@ -39,7 +39,7 @@ typedef struct kl_gpu_driver {
     void (*download)(kl_gpu *gpu, void *to, const void *from, size_t bytes);
     void (*fill)(kl_gpu *gpu, void *memory, uint8_t byte, size_t bytes);
 
-    /* `module` is the kernel's source file, such as "portable/matmul". */
+    /* `module` is a name in modules.h, such as "portable/matmul". */
     kl_gpu_kernel *(*find_kernel)(kl_gpu *gpu, const char *module, const char *name);
     /* Queued. Copies the kernel's one argument. */
     void (*launch)(kl_gpu *gpu, const kl_gpu_launch *launch, const void *arguments);
@@ -67,9 +67,10 @@ struct kl_gpu {
     int32_t visible_count; /* of this vendor's GPUs */
     int32_t multiprocessors;
     size_t total_bytes;
-    bool has_hopper_kernels;
-    bool shares_memory; /* with the CPU */
-    bool verified;      /* Keel's tests have passed on real hardware of this architecture */
+    kl_numerics fastest;     /* the profile that its tensor cores should give, or `portable` */
+    bool has_hopper_kernels; /* any other GPU with such a profile has only the `mma` ones */
+    bool shares_memory;      /* with the CPU */
+    bool verified;           /* Keel's tests have passed on real hardware of this architecture */
     keel_error failure;
 };
 

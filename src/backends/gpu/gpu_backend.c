@@ -2,6 +2,7 @@
 #include "backends/gpu/gpu_backend.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "backends/gpu/queue.h"
 #include "backends/gpu/tensor_core_check.h"
@@ -23,6 +24,7 @@ typedef struct gpu_backend {
     kl_backend backend;
     kl_gpu *gpu;
     const kl_plan *plan;
+    kl_kernel_set set;
     kl_gpu_memory memory;
     kl_gpu_program program;
     kl_gpu_launcher launcher;
@@ -109,33 +111,49 @@ static const kl_backend_methods METHODS = {.submit = submit,
                                            .observe = observe,
                                            .destroy = destroy};
 
+static keel_status choose_kernels(gpu_backend *self, const char *name, keel_error *error) {
+    const bool is_hopper = self->gpu->has_hopper_kernels;
+    if (!is_hopper && strcmp(name, "hopper") == 0) {
+        return KL_FAIL_FIELD(error, KEEL_UNSUPPORTED, "gpu_kernels",
+                             "--gpu-kernels hopper needs a Hopper GPU, which the %s is not",
+                             self->gpu->name);
+    }
+    self->set = is_hopper && strcmp(name, "mma") != 0 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
+    return KEEL_OK;
+}
+
+static keel_status check_profile(gpu_backend *self, kl_numerics numerics, keel_error *error) {
+    const kl_numerics fastest = self->gpu->fastest;
+    if (numerics == KL_PORTABLE) return KEEL_OK;
+    if (numerics == fastest)
+        return kl_check_tensor_cores(self->gpu, self->set, START_UP_CHECK_TILES, error);
+    return KL_FAIL(error, KEEL_UNSUPPORTED,
+                   "its fastest profile is `%s`, and --device cpu replays any",
+                   kl_numerics_name(fastest));
+}
+
 static keel_status choose_numerics(gpu_backend *self, const kl_backend_settings *settings,
                                    kl_numerics *numerics, keel_error *error) {
-    *numerics = KL_PORTABLE;
-    if (settings->numerics_chosen && settings->numerics == KL_PORTABLE) return KEEL_OK;
+    *numerics = settings->numerics_chosen ? settings->numerics : self->gpu->fastest;
+    const char *name = kl_numerics_name(*numerics);
     keel_error cause;
-    const keel_status status =
-        self->gpu->has_hopper_kernels
-            ? kl_check_tensor_cores(self->gpu, START_UP_CHECK_TILES, &cause)
-            : KL_FAIL_FIELD(&cause, KEEL_UNSUPPORTED, "numerics", "it is not a Hopper GPU");
-    if (status == KEEL_OK) {
-        *numerics = KL_HOPPER;
-        return KEEL_OK;
+    const keel_status status = check_profile(self, *numerics, &cause);
+    if (status == KEEL_OK) return KEEL_OK;
+    if (status != KEEL_UNSUPPORTED || settings->numerics_chosen) {
+        return KL_FAIL_FIELD(error, status, "numerics", "the %s cannot run `%s`: %s",
+                             self->gpu->name, name, cause.message);
     }
-    if (status == KEEL_UNSUPPORTED && !settings->numerics_chosen) {
-        kl_add_notice(&self->backend, "The %s runs `portable` and not `hopper`: %s.",
-                      self->gpu->name, cause.message);
-        return KEEL_OK;
-    }
-    return KL_FAIL_FIELD(error, status, "numerics", "the %s cannot run `hopper`: %s",
-                         self->gpu->name, cause.message);
+    kl_add_notice(&self->backend, "The %s runs `portable` and not `%s`: %s.", self->gpu->name, name,
+                  cause.message);
+    *numerics = KL_PORTABLE;
+    return KEEL_OK;
 }
 
 static kl_gpu_packing packing_for(const gpu_backend *self, kl_numerics numerics) {
     const kl_attention_shape *shape = &self->plan->attention;
     const keel_runtime_info *info = &self->backend.info;
     const int32_t busy_blocks =
-        (numerics == KL_HOPPER ? HOPPER_SPANS : PORTABLE_SPANS) * self->gpu->multiprocessors;
+        (numerics == KL_PORTABLE ? PORTABLE_SPANS : HOPPER_SPANS) * self->gpu->multiprocessors;
     return (kl_gpu_packing){
         .recurrent = self->plan->recurrent.layers > 0,
         .page_size = info->block_size,
@@ -156,7 +174,7 @@ static void allocate_attention_scratch(gpu_backend *self, const kl_gpu_packing *
     kl_gpu_launcher *launcher = &self->launcher;
     launcher->partials = kl_gpu_allocate(&self->memory, (size_t)packing->partial_capacity * heads *
                                                             (head + 4) * sizeof(float));
-    if (self->program.numerics != KL_HOPPER) return;
+    if (self->program.numerics == KL_PORTABLE) return;
     launcher->narrow_queries = kl_gpu_allocate(&self->memory, (size_t)info->max_num_batched_tokens *
                                                                   heads * head * sizeof(uint16_t));
     launcher->arrivals = kl_gpu_allocate_zeroed(&self->memory, spans * heads * sizeof(uint32_t));
@@ -170,7 +188,7 @@ static keel_status load_model(gpu_backend *self, kl_numerics numerics, keel_erro
     KL_TRY(kl_gpu_program_create(&self->program, self->plan, numerics, capacity, &self->memory,
                                  error));
     kl_gpu_memory_end_loading(&self->memory);
-    kl_gpu_launcher_init(&self->launcher, self->gpu, &self->program);
+    kl_gpu_launcher_init(&self->launcher, self->gpu, &self->program, self->set);
     self->backend.carried_readouts = packing.readout_capacity;
     self->launcher.page_size = info->block_size;
     self->launcher.vocabulary = kl_plan_vocabulary(self->plan);
@@ -229,10 +247,11 @@ static keel_status start(gpu_backend *self, const kl_backend_settings *settings,
                              "on a GPU --block-size must be a multiple of %d, not %d",
                              KL_GPU_TILE_KEYS, settings->options.block_size);
     }
+    KL_TRY(choose_kernels(self, settings->options.gpu_kernels, error));
     kl_numerics numerics;
     KL_TRY(choose_numerics(self, settings, &numerics, error));
     const kl_device_defaults defaults = {
-        .max_num_seqs = 256, .max_num_batched_tokens = numerics == KL_HOPPER ? 8192 : 2048};
+        .max_num_seqs = 256, .max_num_batched_tokens = numerics == KL_PORTABLE ? 2048 : 8192};
     kl_settle_limits(&self->backend, settings, numerics, defaults);
     const size_t free_bytes = gpu->driver->free_bytes(gpu);
     keel_status status = load_model(self, numerics, error);

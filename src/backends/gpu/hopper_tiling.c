@@ -6,12 +6,7 @@
 #include "backends/gpu/kernels/variants.h"
 
 #define VARIANT(kind, file, type, dtype, wide, chunk, height, groups)                              \
-    {"hopper/" #kind "_" #file,                                                                    \
-     "hopper_" #kind "_" #type "_" #chunk "_" #height,                                             \
-     wide,                                                                                         \
-     dtype,                                                                                        \
-     chunk,                                                                                        \
-     groups},
+    {#kind "_" #file, #kind "_" #type "_" #chunk "_" #height, wide, dtype, chunk, groups},
 #define NARROW(type, chunk, groups)                                                                \
     VARIANT(narrow, floats, type, KL_##type, false, chunk, groups, groups)
 #define WIDE(type, chunk, rows)                                                                    \
@@ -22,12 +17,17 @@
     VARIANT(wide, quantized, quantized, KL_DTYPE_COUNT, true, chunk, rows, (rows) / 8)
 
 /* clang-format off */
-const kl_matmul_variant kl_matmul_variants[] = {
+static const kl_matmul_variant HOPPER_VARIANTS[] = {
     KL_NARROW_FLOAT_MATMULS(NARROW) KL_NARROW_QUANTIZED_MATMULS(NARROW_QUANTIZED)
-    KL_WIDE_FLOAT_MATMULS(WIDE) KL_WIDE_QUANTIZED_MATMULS(WIDE_QUANTIZED)
+    KL_HOPPER_WIDE_FLOAT_MATMULS(WIDE) KL_HOPPER_WIDE_QUANTIZED_MATMULS(WIDE_QUANTIZED)
+    {0}};
+static const kl_matmul_variant MMA_VARIANTS[] = {
+    KL_NARROW_FLOAT_MATMULS(NARROW) KL_NARROW_QUANTIZED_MATMULS(NARROW_QUANTIZED)
+    KL_MMA_WIDE_FLOAT_MATMULS(WIDE) KL_MMA_WIDE_QUANTIZED_MATMULS(WIDE_QUANTIZED)
     {0}};
 /* clang-format on */
-_Static_assert(KL_COUNT(kl_matmul_variants) <= KL_MAX_MATMUL_VARIANTS, "raise the limit");
+_Static_assert(KL_MAX(KL_COUNT(HOPPER_VARIANTS), KL_COUNT(MMA_VARIANTS)) <= KL_MAX_MATMUL_VARIANTS,
+               "raise the limit");
 
 /* The sizes come from searching whole steps of three Qwen3 shapes on an H100. */
 enum {
@@ -35,9 +35,10 @@ enum {
     NARROW_GROUPS = 4,
     NARROW_STRIPS = 5,
     QUANTIZED_STRIPS = 10,
-    CLUSTER_CYCLES = 1000,  /* to start and end one */
-    LONG_CHAIN = 4096,      /* inputs */
-    EXPANSION_CYCLES = 120, /* for one step of a quantized type, in the wide kernel */
+    MMA_QUANTIZED_STRIPS = 8, /* of which two stages fit */
+    CLUSTER_CYCLES = 1000,    /* to start and end one */
+    LONG_CHAIN = 4096,        /* inputs */
+    EXPANSION_CYCLES = 120,   /* for one step of a quantized type, in the wide kernel */
     MAX_STAGES = 32,
     MAILBOX_BYTES = 512, /* the sums of a strip and a group */
     WHOLE_RING = 216 * KIB,
@@ -47,6 +48,10 @@ enum {
     PREFETCH_BYTES = 4 << 20,
     LOAD_BYTES_PER_CYCLE = 30 /* from L2 to one multiprocessor */
 };
+
+const kl_matmul_variant *kl_matmul_variants(kl_kernel_set set) {
+    return set == KL_HOPPER_KERNELS ? HOPPER_VARIANTS : MMA_VARIANTS;
+}
 
 bool kl_variant_takes(const kl_matmul_variant *variant, kl_dtype dtype) {
     return variant->dtype == (kl_dtype_is_quantized(dtype) ? KL_DTYPE_COUNT : dtype);
@@ -84,7 +89,7 @@ static void describe_stage(kl_matmul_tiling *tiling, const kl_matmul_arguments *
 
 /* Gives every block the same number of tiles, and as many stages as fit and can be used. */
 static void fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matmul,
-                           int32_t most_blocks, int32_t ring_bytes) {
+                           kl_kernel_set set, int32_t most_blocks, int32_t ring_bytes) {
     assert(choice->variant); /* variants.h has one for every type */
     kl_matmul_tiling *tiling = &choice->tiling;
     describe_stage(tiling, matmul, choice->variant->chunk);
@@ -92,22 +97,24 @@ static void fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *
     const int32_t tiles = tile_count(matmul, tiling), passes = KL_CEIL_DIV(tiles, most_blocks);
     const int32_t stage_bytes = tiling->strips * tiling->strip_bytes +
                                 tiling->groups * KL_MIN(matmul->rows, 8) * tiling->chunk * 2;
+    const int32_t mailboxes =
+        tiling->relays > 1 ? tiling->strips * tiling->groups * MAILBOX_BYTES : 0;
+    if (set == KL_MMA_KERNELS)
+        ring_bytes = KL_MIN(ring_bytes, KL_MMA_SHARED_BYTES - KL_GPU_RING_HEADER - mailboxes);
     const int32_t usable = KL_MIN(passes * (matmul->inputs / tiling->chunk), MAX_STAGES);
     tiling->stages = KL_MAX(KL_MIN(ring_bytes / stage_bytes, usable), KL_MAX(tiling->relays, 2));
     choice->blocks =
         matmul->experts.tiles ? KL_MIN(tiles, most_blocks) : KL_CEIL_DIV(tiles, passes);
     choice->blocks = KL_ROUND_UP(choice->blocks, cluster);
-    const int32_t mailboxes =
-        tiling->relays > 1 ? tiling->strips * tiling->groups * MAILBOX_BYTES : 0;
     choice->shared_bytes = KL_GPU_RING_HEADER + tiling->stages * stage_bytes + mailboxes;
 }
 
 /* The longest chunk up to `chunk` that divides the inputs. A quantized type has no choice. */
-static const kl_matmul_variant *find_narrow(const kl_matmul_arguments *matmul, int32_t chunk,
-                                            int32_t groups) {
+static const kl_matmul_variant *find_narrow(const kl_matmul_arguments *matmul, kl_kernel_set set,
+                                            int32_t chunk, int32_t groups) {
     const kl_dtype dtype = first_type(matmul);
     const kl_matmul_variant *best = NULL;
-    for (const kl_matmul_variant *variant = kl_matmul_variants; variant->name; variant++) {
+    for (const kl_matmul_variant *variant = kl_matmul_variants(set); variant->name; variant++) {
         if (variant->wide || !kl_variant_takes(variant, dtype) || variant->groups != groups)
             continue;
         if (kl_dtype_is_quantized(dtype)) return variant;
@@ -120,7 +127,7 @@ static const kl_matmul_variant *find_narrow(const kl_matmul_arguments *matmul, i
 /* Few rows only have to stream the weights, so this spreads the strips evenly over the GPU. A short
  * matmul takes half rings, so that the next one starts to load beside it as its blocks end. */
 static kl_matmul_choice choose_narrow(const kl_matmul_arguments *matmul, int32_t groups,
-                                      int32_t multiprocessors) {
+                                      kl_kernel_set set, int32_t multiprocessors) {
     const bool has_experts = matmul->experts.tiles;
     const int32_t all_strips = matmul->outputs / KL_GPU_STRIP * row_tiles(matmul, groups);
     const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * NARROW_STRIPS);
@@ -132,7 +139,8 @@ static kl_matmul_choice choose_narrow(const kl_matmul_arguments *matmul, int32_t
     const int64_t block_bytes =
         (int64_t)passes * tiling.strips * matmul->weights.parts[0].strip_bytes;
     const bool is_long = block_bytes > (tiling.groups == 4 ? 400 : 800) * KIB;
-    const bool halves = !is_long && block_bytes > HALF_RING && tiling.strips > 1 &&
+    const bool halves = set == KL_HOPPER_KERNELS && !is_long && block_bytes > HALF_RING &&
+                        tiling.strips > 1 &&
                         (tiling.groups == 1 || (tiling.strips == 2 && !has_experts));
     if (halves && tiling.groups == 4) {
         tiling.groups = 2;
@@ -143,11 +151,11 @@ static kl_matmul_choice choose_narrow(const kl_matmul_arguments *matmul, int32_t
     const int32_t warp_groups = tiling.groups == 4 && tiling.strips > 1 ? 2 : 1;
     kl_matmul_choice choice = {
         .variant =
-            find_narrow(matmul, tiling.strips > 3 || warp_groups > 1 ? 128 : 256, warp_groups),
+            find_narrow(matmul, set, tiling.strips > 3 || warp_groups > 1 ? 128 : 256, warp_groups),
         .tiling = tiling,
         .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3),
     };
-    fill_in_launch(&choice, matmul, halves ? 2 * multiprocessors : multiprocessors,
+    fill_in_launch(&choice, matmul, set, halves ? 2 * multiprocessors : multiprocessors,
                    halves || block_bytes <= WHOLE_RING ? HALF_RING : WHOLE_RING);
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
     return choice;
@@ -156,26 +164,27 @@ static kl_matmul_choice choose_narrow(const kl_matmul_arguments *matmul, int32_t
 /* Here the warps' instructions count as much as the bytes, so a multiprocessor has about a dozen at
  * work. A relay takes its weights slowly, and leaves the room for the next matmul's ring. */
 static kl_matmul_choice choose_narrow_quantized(const kl_matmul_arguments *matmul, int32_t groups,
-                                                int32_t multiprocessors) {
+                                                kl_kernel_set set, int32_t multiprocessors) {
     kl_matmul_tiling tiling = {
         .groups = groups <= 2 ? groups : NARROW_GROUPS, .cluster_across = 1, .cluster_down = 1};
     const int32_t down = row_tiles(matmul, tiling.groups),
                   all_strips = matmul->outputs / KL_GPU_STRIP * down;
     const bool is_long_chain = groups == 1 && all_strips <= 2 * multiprocessors &&
                                (matmul->inputs > LONG_CHAIN || matmul->rows > 1);
-    const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * QUANTIZED_STRIPS);
+    const int32_t most_strips = set == KL_MMA_KERNELS ? MMA_QUANTIZED_STRIPS : QUANTIZED_STRIPS;
+    const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * most_strips);
     tiling.strips = is_long_chain ? 1 : KL_CEIL_DIV(all_strips, multiprocessors * passes);
     tiling.relays = tiling.strips == 1 ? 4 : tiling.strips <= 3 ? 3 : tiling.strips <= 5 ? 2 : 1;
     tiling.band = matmul->experts.tiles ? 1 : down;
     const int32_t warp_groups = tiling.groups == 2 && tiling.strips == 2 ? 1 : tiling.groups;
     const int32_t chains = tiling.strips * tiling.groups / warp_groups;
-    kl_matmul_choice choice = {.variant = find_narrow(matmul, 0, warp_groups),
+    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, 0, warp_groups),
                                .tiling = tiling,
                                .threads = 32 * (chains * tiling.relays + 3)};
     const int32_t ring_bytes = tiling.groups == NARROW_GROUPS ? WHOLE_RING - 24 * KIB
                                : tiling.relays == 1           ? 140 * KIB
                                                               : tiling.groups * 44 * KIB;
-    fill_in_launch(&choice, matmul, is_long_chain ? 2 * multiprocessors : multiprocessors,
+    fill_in_launch(&choice, matmul, set, is_long_chain ? 2 * multiprocessors : multiprocessors,
                    ring_bytes);
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
     return choice;
@@ -216,15 +225,17 @@ static double wide_cycles(const kl_matmul_arguments *matmul, const kl_matmul_til
     return gathering + passes * (steps * KL_MAX(multiplying, loading) + finishing);
 }
 
-static kl_matmul_choice choose_wide(const kl_matmul_arguments *matmul, int32_t multiprocessors) {
+static kl_matmul_choice choose_wide(const kl_matmul_arguments *matmul, kl_kernel_set set,
+                                    int32_t multiprocessors) {
     kl_matmul_choice best = {.threads = WIDE_THREADS};
+    const int32_t shapes = set == KL_HOPPER_KERNELS ? 8 : 2; /* the others are clusters */
     double least_cycles = INFINITY;
-    for (const kl_matmul_variant *variant = kl_matmul_variants; variant->name; variant++) {
+    for (const kl_matmul_variant *variant = kl_matmul_variants(set); variant->name; variant++) {
         if (!variant->wide || !kl_variant_takes(variant, first_type(matmul)) ||
             variant->groups < matmul->experts.most_groups) {
             continue;
         }
-        for (int32_t shape = 0; shape < 8; shape++) {
+        for (int32_t shape = 0; shape < shapes; shape++) {
             const int32_t band = BAND_BYTES / (16 * variant->groups) / matmul->inputs;
             kl_matmul_tiling tiling = {.strips = shape % 2 ? 8 : 4,
                                        .groups = variant->groups,
@@ -240,21 +251,22 @@ static kl_matmul_choice choose_wide(const kl_matmul_arguments *matmul, int32_t m
             best.tiling = tiling;
         }
     }
-    fill_in_launch(&best, matmul, usable_multiprocessors(&best.tiling, multiprocessors),
+    fill_in_launch(&best, matmul, set, usable_multiprocessors(&best.tiling, multiprocessors),
                    WHOLE_RING);
     return best;
 }
 
-kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, int32_t multiprocessors) {
+kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, kl_kernel_set set,
+                                  int32_t multiprocessors) {
     const int32_t groups =
         matmul->experts.tiles ? matmul->experts.most_groups : KL_CEIL_DIV(matmul->rows, 8);
     if (!kl_dtype_is_quantized(first_type(matmul))) {
-        return groups <= NARROW_GROUPS ? choose_narrow(matmul, groups, multiprocessors)
-                                       : choose_wide(matmul, multiprocessors);
+        return groups <= NARROW_GROUPS ? choose_narrow(matmul, groups, set, multiprocessors)
+                                       : choose_wide(matmul, set, multiprocessors);
     }
     return groups <= (matmul->experts.tiles ? 1 : 3) * NARROW_GROUPS
-               ? choose_narrow_quantized(matmul, groups, multiprocessors)
-               : choose_wide(matmul, multiprocessors);
+               ? choose_narrow_quantized(matmul, groups, set, multiprocessors)
+               : choose_wide(matmul, set, multiprocessors);
 }
 
 kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,

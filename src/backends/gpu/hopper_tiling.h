@@ -3,10 +3,11 @@
 #ifndef KEEL_GPU_HOPPER_TILING_H
 #define KEEL_GPU_HOPPER_TILING_H
 
+#include "backends/gpu/kernel_set.h"
 #include "backends/gpu/kernels/arguments.h"
 
 typedef struct kl_matmul_variant {
-    const char *module, *name;
+    const char *file, *name; /* within its set */
     bool wide;
     kl_dtype dtype; /* KL_DTYPE_COUNT for every quantized one */
     int32_t chunk;
@@ -15,8 +16,8 @@ typedef struct kl_matmul_variant {
 
 enum { KL_MAX_MATMUL_VARIANTS = 64 };
 
-/* Every variant, ended by one without a name. */
-extern const kl_matmul_variant kl_matmul_variants[];
+/* Every variant of a set, ended by one without a name. */
+const kl_matmul_variant *kl_matmul_variants(kl_kernel_set set);
 
 bool kl_variant_takes(const kl_matmul_variant *variant, kl_dtype dtype);
 
@@ -27,7 +28,8 @@ typedef struct kl_matmul_choice {
 } kl_matmul_choice;
 
 /* Goes by the types of `matmul`, its sizes and its experts' tiles. */
-kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, int32_t multiprocessors);
+kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, kl_kernel_set set,
+                                  int32_t multiprocessors);
 
 /* What to ask into L2 for a coming matmul: the part that follows what its rings will hold. */
 kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,

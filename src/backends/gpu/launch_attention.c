@@ -1,9 +1,14 @@
-/* The attention kernels of both profiles. */
+/* The attention kernels of every profile. */
 #include <stdio.h>
 
 #include "backends/gpu/launcher.h"
 
-enum { DECODE_THREADS = 288, PREFILL_THREADS = 384 };
+enum {
+    DECODE_THREADS = 288,
+    PREFILL_THREADS = 384,
+    MMA_PREFILL_THREADS = 160,
+    MMA_RING_HEADS = 256 /* stages times the padded head size */
+};
 
 void kl_gpu_find_attention(kl_gpu_launcher *launcher) {
     char head[16];
@@ -18,19 +23,41 @@ void kl_gpu_find_attention(kl_gpu_launcher *launcher) {
             kl_gpu_find(launcher, "portable/attention", "merge_attention", "");
     } else {
         launcher->decode_attention =
-            kl_gpu_find(launcher, "hopper/decode_attention", "hopper_decode_attention", head);
+            kl_gpu_find_in_set(launcher, "decode_attention", "decode_attention", head);
         launcher->prefill_attention =
-            kl_gpu_find(launcher, "hopper/prefill_attention", "hopper_prefill_attention", head);
+            kl_gpu_find_in_set(launcher, "prefill_attention", "prefill_attention", head);
     }
 }
 
-static void launch_with_ring(kl_gpu_launcher *launcher, kl_gpu_launch how,
-                             kl_attention_arguments *arguments, int32_t stages,
-                             int32_t more_splits) {
-    arguments->stages = stages;
+/* `queries` is the number that the kernel keeps after its ring. */
+static void launch_with_ring(kl_gpu_launcher *launcher, kl_gpu_launch how, kl_attention_arguments p,
+                             int32_t stages, int32_t queries) {
+    p.stages = launcher->set == KL_MMA_KERNELS ? MMA_RING_HEADS / p.padded_head : stages;
     how.shared_bytes =
-        KL_GPU_RING_HEADER + (stages + more_splits) * KL_SPLIT_KEYS * arguments->padded_head * 2;
-    kl_gpu_run(launcher, how, arguments);
+        KL_GPU_RING_HEADER + (p.stages * KL_SPLIT_KEYS + queries) * p.padded_head * 2;
+    kl_gpu_run_in_set(launcher, how, &p);
+}
+
+static void launch_prefill(kl_gpu_launcher *launcher, kl_attention_arguments p) {
+    const bool is_mma = launcher->set == KL_MMA_KERNELS, wide_head = p.padded_head > 128;
+    const int32_t passes = wide_head ? 2 : 1, shares = is_mma ? 2 : 1;
+    const kl_gpu_launch how =
+        kl_gpu_grid(launcher->prefill_attention, p.kv_heads * passes * shares,
+                    p.step.query_tile_count, is_mma ? MMA_PREFILL_THREADS : PREFILL_THREADS);
+    launch_with_ring(launcher, how, p, wide_head ? 2 : 4, KL_GPU_TILE_QUERIES / shares);
+}
+
+static void launch_decode(kl_gpu_launcher *launcher, kl_attention_arguments p,
+                          int32_t head_blocks) {
+    const int32_t waves =
+        KL_CEIL_DIV(head_blocks * p.step.span_count, launcher->gpu->multiprocessors);
+    const int32_t stages = p.padded_head > 128                 ? 2
+                           : p.padded_head < 128 || waves == 1 ? 4
+                           : waves > 2                         ? 3
+                                                               : 2;
+    const kl_gpu_launch how =
+        kl_gpu_grid(launcher->decode_attention, head_blocks, p.step.span_count, DECODE_THREADS);
+    launch_with_ring(launcher, how, p, stages, 0);
 }
 
 static void launch_portable(kl_gpu_launcher *launcher, kl_attention_arguments p,
@@ -57,8 +84,7 @@ void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
     p.narrow_queries = launcher->narrow_queries;
     p.partials = launcher->partials;
     p.arrivals = launcher->arrivals;
-    const bool portable = launcher->program->numerics == KL_PORTABLE,
-               wide_head = p.padded_head > 128;
+    const bool portable = launcher->program->numerics == KL_PORTABLE;
     const int32_t head_blocks = kl_gpu_head_blocks(p.heads, p.kv_heads);
     if (portable || step->query_tile_count) {
         kl_gpu_run(launcher,
@@ -70,23 +96,6 @@ void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
         launch_portable(launcher, p, head_blocks);
         return;
     }
-    if (step->query_tile_count) {
-        const int32_t passes = wide_head ? 2 : 1; /* the queries take as much room as a split */
-        launch_with_ring(launcher,
-                         kl_gpu_grid(launcher->prefill_attention, p.kv_heads * passes,
-                                     step->query_tile_count, PREFILL_THREADS),
-                         &p, wide_head ? 2 : 4, 1);
-    }
-    if (step->span_count) {
-        const int32_t waves =
-            KL_CEIL_DIV(head_blocks * step->span_count, launcher->gpu->multiprocessors);
-        const int32_t stages = wide_head                           ? 2
-                               : p.padded_head < 128 || waves == 1 ? 4
-                               : waves > 2                         ? 3
-                                                                   : 2;
-        launch_with_ring(
-            launcher,
-            kl_gpu_grid(launcher->decode_attention, head_blocks, step->span_count, DECODE_THREADS),
-            &p, stages, 0);
-    }
+    if (step->query_tile_count) launch_prefill(launcher, p);
+    if (step->span_count) launch_decode(launcher, p, head_blocks);
 }

@@ -33,6 +33,15 @@ kl_gpu_kernel *kl_gpu_find(kl_gpu_launcher *launcher, const char *module, const 
                launcher->gpu->driver->find_kernel(launcher->gpu, module, full_name);
 }
 
+kl_gpu_kernel *kl_gpu_find_in_set(kl_gpu_launcher *launcher, const char *file, const char *name,
+                                  const char *suffix) {
+    const char *set = kl_kernel_set_name(launcher->set);
+    char module[KL_GPU_NAME_BYTES], stem[KL_GPU_NAME_BYTES / 2];
+    snprintf(module, sizeof module, "%s/%s", set, file);
+    snprintf(stem, sizeof stem, "%s_%s", set, name);
+    return kl_gpu_find(launcher, module, stem, suffix);
+}
+
 static void prepare_task(kl_gpu_launcher *launcher, const kl_gpu_task *task) {
     const char *module = TASK_KERNELS[task->kind].module;
     char size[16] = "";
@@ -47,8 +56,9 @@ static void prepare_task(kl_gpu_launcher *launcher, const kl_gpu_task *task) {
     if (task->kind == KL_TASK_ROUTE) launcher->route = kl_gpu_find(launcher, EXPERTS, "route", "");
 }
 
-void kl_gpu_launcher_init(kl_gpu_launcher *launcher, kl_gpu *gpu, const kl_gpu_program *program) {
-    *launcher = (kl_gpu_launcher){.gpu = gpu, .program = program};
+void kl_gpu_launcher_init(kl_gpu_launcher *launcher, kl_gpu *gpu, const kl_gpu_program *program,
+                          kl_kernel_set set) {
+    *launcher = (kl_gpu_launcher){.gpu = gpu, .program = program, .set = set};
     launcher->embed = kl_gpu_find(launcher, ELEMENTWISE, "embed", "");
     launcher->finish_norm = kl_gpu_find(launcher, ELEMENTWISE, "finish_norm", "");
     launcher->sample = kl_gpu_find(launcher, "portable/sample", "sample", "");
@@ -63,6 +73,12 @@ void kl_gpu_run(kl_gpu_launcher *launcher, kl_gpu_launch how, const void *argume
         snprintf(launcher->launched + length, sizeof launcher->launched - length, "%s%s",
                  length ? "+" : "", launcher->found[i].name);
     }
+}
+
+/* Ampere has no way to wait for an earlier kernel, so the `mma` ones never start early. */
+void kl_gpu_run_in_set(kl_gpu_launcher *launcher, kl_gpu_launch how, const void *arguments) {
+    how.waits_for_previous &= launcher->set == KL_HOPPER_KERNELS;
+    kl_gpu_run(launcher, how, arguments);
 }
 
 void kl_gpu_run_embed(kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,

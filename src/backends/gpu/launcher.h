@@ -12,6 +12,7 @@ enum { KL_GPU_MAX_KERNELS = 128, KL_GPU_NAME_BYTES = 64 };
 struct kl_gpu_launcher {
     kl_gpu *gpu;
     const kl_gpu_program *program;
+    kl_kernel_set set;
 
     /* The owner fills these in before the first launch. */
     uint16_t *cache;
@@ -43,7 +44,8 @@ struct kl_gpu_launcher {
 };
 
 /* Finds the kernels that the program needs. */
-void kl_gpu_launcher_init(kl_gpu_launcher *launcher, kl_gpu *gpu, const kl_gpu_program *program);
+void kl_gpu_launcher_init(kl_gpu_launcher *launcher, kl_gpu *gpu, const kl_gpu_program *program,
+                          kl_kernel_set set);
 
 /* Everything up to the head, for the step's rows. */
 void kl_gpu_launch_layers(kl_gpu_launcher *launcher, const kl_gpu_step *step);
@@ -65,6 +67,10 @@ static inline int32_t kl_gpu_head_blocks(int32_t heads, int32_t kv_heads) {
 kl_gpu_kernel *kl_gpu_find(kl_gpu_launcher *launcher, const char *module, const char *name,
                            const char *suffix);
 
+/* The same in the launcher's set of tensor-core kernels, whose name goes before both. */
+kl_gpu_kernel *kl_gpu_find_in_set(kl_gpu_launcher *launcher, const char *file, const char *name,
+                                  const char *suffix);
+
 /* A launch of a kernel that waits for the one before it. */
 static inline kl_gpu_launch kl_gpu_grid(kl_gpu_kernel *kernel, int32_t x, int32_t y,
                                         int32_t threads) {
@@ -78,6 +84,9 @@ static inline kl_gpu_launch kl_gpu_elementwise(kl_gpu_kernel *kernel, int32_t ro
 }
 
 void kl_gpu_run(kl_gpu_launcher *launcher, kl_gpu_launch how, const void *arguments);
+
+/* For a kernel of the launcher's set. */
+void kl_gpu_run_in_set(kl_gpu_launcher *launcher, kl_gpu_launch how, const void *arguments);
 
 /* Launches an embedding kernel, which is a step's first. */
 void kl_gpu_run_embed(kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,

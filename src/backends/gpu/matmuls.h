@@ -1,4 +1,4 @@
-/* One profile's matmuls: how they pack weights, and which kernels read them. The embedding is among
+/* A profile's matmuls: how they pack weights, and which kernels read them. The embedding is among
  * them, since a tied head shares its matrix. */
 #ifndef KEEL_GPU_MATMULS_H
 #define KEEL_GPU_MATMULS_H
@@ -10,7 +10,6 @@ typedef struct kl_gpu_launcher kl_gpu_launcher;
 typedef struct kl_gpu_task kl_gpu_task;
 
 typedef struct kl_gpu_matmuls {
-    kl_numerics numerics;
     /* Whether one stack may hold matrices of both types, one after the other. */
     bool (*can_stack)(kl_dtype first, kl_dtype next);
     kl_gpu_weights (*upload)(kl_gpu_memory *memory, const kl_gpu_stack *stack);

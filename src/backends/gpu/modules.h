@@ -4,8 +4,8 @@
 
 /* One file of kernels/, compiled. */
 typedef struct kl_gpu_module {
-    const char *name;           /* such as "portable/matmul" */
-    const char *target;         /* the architecture that it runs on, or "any" */
+    const char *name;           /* such as "portable/matmul" or "mma/embed" */
+    const char *target;         /* the architecture that it is for, or "any" */
     const unsigned char *image; /* NULL ends a list */
 } kl_gpu_module;
 

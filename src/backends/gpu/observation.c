@@ -64,10 +64,9 @@ static void report_op(const kl_gpu_observation *self, const kl_op *op, const int
     const kl_gpu_program *program = self->launcher->program;
     const kl_plan *plan = program->plan;
     const kl_gpu_op_site *site = &program->sites[op - plan->ops];
-    const kl_gpu_matmuls *matmuls = site->task->matmuls;
+    const bool in_f32 = site->task->matmuls == &kl_portable_matmuls;
     kl_op_report report = {.op = op,
-                           .family =
-                               kl_numerics_name(matmuls ? matmuls->numerics : program->numerics),
+                           .family = kl_numerics_name(in_f32 ? KL_PORTABLE : program->numerics),
                            .kernel = self->launcher->launched,
                            .weight_type = site->weight_type,
                            .row_count = rows};

@@ -135,5 +135,5 @@ static int32_t expert_tile_groups(int32_t rows) {
     return (rows <= KL_GPU_THIN_ROWS ? KL_GPU_THIN_ROWS : KL_GPU_BROAD_ROWS) / 8;
 }
 
-const kl_gpu_matmuls kl_portable_matmuls = {
-    KL_PORTABLE, can_stack, upload, prepare, launch_embed, launch, expert_tile_groups};
+const kl_gpu_matmuls kl_portable_matmuls = {can_stack,    upload, prepare,
+                                            launch_embed, launch, expert_tile_groups};

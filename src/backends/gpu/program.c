@@ -80,7 +80,7 @@ static void allocate_shared_buffers(kl_lowering *state) {
 keel_status kl_gpu_program_create(kl_gpu_program *program, const kl_plan *plan,
                                   kl_numerics numerics, kl_gpu_capacity capacity,
                                   kl_gpu_memory *memory, keel_error *error) {
-    const bool hopper = numerics == KL_HOPPER;
+    const bool hopper = numerics != KL_PORTABLE;
     *program = (kl_gpu_program){
         .plan = plan,
         .numerics = numerics,

@@ -1,5 +1,6 @@
 #include "backends/gpu/tensor_core_check.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "backends/gpu/kernels/arguments.h"
@@ -8,7 +9,7 @@
 #include "ops/reference.h"
 #include "ops/tensor_core.h"
 
-enum { STEP = KL_TENSOR_CORE_STEP, A_ROWS = 16, B_ROWS = 8, SUMS = A_ROWS * B_ROWS };
+enum { STEP = KL_LONGEST_STEP, A_ROWS = 16, B_ROWS = 8, SUMS = A_ROWS * B_ROWS };
 
 /* Biased exponents to draw from, and how many values in 16 are zero. */
 typedef struct distribution {
@@ -57,19 +58,21 @@ static void draw_tile(const operands *all, int32_t tile) {
     }
 }
 
-static keel_status compare(const operands *all, int32_t tiles, keel_error *error) {
+static keel_status compare(kl_numerics numerics, const operands *all, int32_t tiles,
+                           keel_error *error) {
     for (int32_t i = 0; i < tiles * SUMS; i++) {
         float a[STEP], b[STEP];
         for (int32_t k = 0; k < STEP; k++) {
             a[k] = kl_from_bf16(all->a[i / B_ROWS * STEP + k]);
             b[k] = kl_from_bf16(all->b[(i / SUMS * B_ROWS + i % B_ROWS) * STEP + k]);
         }
-        const float expected = kl_tensor_core_chain(all->before[i], a, b, STEP),
+        const float expected = kl_tensor_core_chain(kl_tensor_core_of(numerics), all->before[i], a,
+                                                    b, STEP),
                     got = all->after[i];
         if (kl_bits(got) == kl_bits(expected) || (isnan(got) && isnan(expected))) continue;
         return KL_FAIL_FIELD(error, KEEL_UNSUPPORTED, "numerics",
-                             "its tensor cores gave %a where `hopper` has %a, in check %d", got,
-                             expected, i);
+                             "its tensor cores gave %a where `%s` has %a, in check %d", got,
+                             kl_numerics_name(numerics), expected, i);
     }
     return KEEL_OK;
 }
@@ -80,18 +83,21 @@ static void *copy_to_device(kl_gpu *gpu, const void *values, size_t bytes) {
     return copy;
 }
 
-static keel_status run(kl_gpu *gpu, const operands *all, int32_t tiles, keel_error *error) {
+static keel_status run(kl_gpu *gpu, kl_kernel_set set, const operands *all, int32_t tiles,
+                       keel_error *error) {
     const size_t sum_bytes = (size_t)tiles * SUMS * sizeof(float),
                  row_bytes = (size_t)tiles * STEP * sizeof(uint16_t);
     for (int32_t tile = 0; tile < tiles; tile++) draw_tile(all, tile);
     void *a = copy_to_device(gpu, all->a, A_ROWS * row_bytes),
          *b = copy_to_device(gpu, all->b, B_ROWS * row_bytes);
     const kl_tensor_core_arguments arguments = {a, b, copy_to_device(gpu, all->before, sum_bytes)};
-    const kl_gpu_launch launch = {
-        .kernel = gpu->driver->find_kernel(gpu, "hopper/tensor_core", "hopper_tensor_core"),
-        .grid_x = tiles,
-        .grid_y = 1,
-        .threads = 32};
+    char module[32], name[32];
+    snprintf(module, sizeof module, "%s/tensor_core", kl_kernel_set_name(set));
+    snprintf(name, sizeof name, "%s_tensor_core", kl_kernel_set_name(set));
+    const kl_gpu_launch launch = {.kernel = gpu->driver->find_kernel(gpu, module, name),
+                                  .grid_x = tiles,
+                                  .grid_y = 1,
+                                  .threads = 32};
     gpu->driver->launch(gpu, &launch, &arguments);
     gpu->driver->download(gpu, all->after, arguments.sums, sum_bytes);
     gpu->driver->wait_for_all(gpu);
@@ -99,16 +105,17 @@ static keel_status run(kl_gpu *gpu, const operands *all, int32_t tiles, keel_err
     gpu->driver->release(gpu, b);
     gpu->driver->release(gpu, arguments.sums);
     KL_TRY(kl_gpu_status(gpu, error));
-    return compare(all, tiles, error);
+    return compare(gpu->fastest, all, tiles, error);
 }
 
-keel_status kl_check_tensor_cores(kl_gpu *gpu, int32_t tiles, keel_error *error) {
+keel_status kl_check_tensor_cores(kl_gpu *gpu, kl_kernel_set set, int32_t tiles,
+                                  keel_error *error) {
     const size_t count = (size_t)tiles;
     const operands all = {calloc(count, sizeof(uint16_t[A_ROWS][STEP])),
                           calloc(count, sizeof(uint16_t[B_ROWS][STEP])),
                           calloc(count, sizeof(float[SUMS])), calloc(count, sizeof(float[SUMS]))};
     const keel_status status = all.a && all.b && all.before && all.after
-                                   ? run(gpu, &all, tiles, error)
+                                   ? run(gpu, set, &all, tiles, error)
                                    : KL_FAIL_MEMORY(error);
     free(all.a);
     free(all.b);

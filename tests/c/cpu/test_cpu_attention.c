@@ -95,10 +95,12 @@ static void check_in_profile(const kl_cpu_kernels *kernels, uint64_t *seed, tria
         free((void *)both.reference.keys);
 }
 
-/* `hopper` has fewer paths and a slower reference, so it gets a sample of the trials. */
+/* The replays have fewer paths and a slower reference, so they get a sample of the trials. */
 static void check_attention(const kl_cpu_kernels *kernels, uint64_t *seed, trial shape) {
     check_in_profile(kernels, seed, shape, KL_PORTABLE);
-    if (test_random(seed) % 8 == 0) check_in_profile(kernels, seed, shape, KL_HOPPER);
+    if (test_random(seed) % 8) return;
+    check_in_profile(kernels, seed, shape, KL_HOPPER);
+    check_in_profile(kernels, seed, shape, KL_AMPERE);
 }
 
 static void every_length(void **state) {

@@ -274,7 +274,7 @@ static void the_largest_integer_sums_are_exact(void **state) {
     }
 }
 
-/* ---- The replay of `hopper` ---- */
+/* ---- The replay of tensor cores ---- */
 
 static void every_type_replays(void **state) {
     const kl_cpu_kernels *kernels = isa_of(state)->kernels;
@@ -287,6 +287,7 @@ static void every_type_replays(void **state) {
             const product shape = {
                 dtype, 2, kernels->panel_width + 3, blocks * kl_dtype_block(dtype), options, kind};
             check_in_profile(kernels, &seed, shape, KL_HOPPER);
+            check_in_profile(kernels, &seed, shape, KL_AMPERE);
         }
     }
 }
@@ -305,9 +306,11 @@ static void steps_replay_at_every_exponent(void **state) {
         }
         const kl_tensor weight = {.dtype = KL_F32, .rows = 1, .columns = COLUMNS, .data = weights};
         const kl_op op = {.kind = KL_OP_MATMUL, .weight = &weight};
-        multiply_tuned(kernels, actual, &op, in, 2, KL_HOPPER);
-        multiply_by_reference(expected, &op, in, 2, KL_HOPPER);
-        assert_same_or_both_nan(actual, expected, 2);
+        for (kl_numerics numerics = KL_HOPPER; numerics <= KL_AMPERE; numerics++) {
+            multiply_tuned(kernels, actual, &op, in, 2, numerics);
+            multiply_by_reference(expected, &op, in, 2, numerics);
+            assert_same_or_both_nan(actual, expected, 2);
+        }
     }
 }
 

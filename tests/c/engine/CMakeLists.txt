@@ -36,7 +36,7 @@ else()
   set_tests_properties(test_no_drift_hopper test_no_drift_quantized PROPERTIES TIMEOUT 300)
 endif()
 keel_add_test(test_no_drift SOURCES workload.c LIBRARIES engine_harness ARGUMENTS ${fewer_rounds})
-foreach(numerics portable hopper)
+foreach(numerics portable hopper ampere)
   add_test(NAME test_no_drift_cuda_${numerics}
     COMMAND test_no_drift --device cuda --numerics ${numerics})
   add_test(NAME test_no_drift_cuda_${numerics}_quantized
@@ -44,6 +44,10 @@ foreach(numerics portable hopper)
   set_tests_properties(test_no_drift_cuda_${numerics} test_no_drift_cuda_${numerics}_quantized
     PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 LABELS gpu)
 endforeach()
+add_test(NAME test_no_drift_cuda_hopper_mma
+  COMMAND test_no_drift --device cuda --numerics hopper --gpu-kernels mma)
+set_tests_properties(test_no_drift_cuda_hopper_mma
+  PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 LABELS gpu)
 
 add_executable(bench_step_overhead bench_step_overhead.c)
 target_link_libraries(bench_step_overhead PRIVATE engine_harness)

@@ -58,7 +58,7 @@ static const shape QUANTIZED_SHAPES[] = {
 enum { GPU_CROWD = 68, CPU_CROWD = 6, SMALL_SHAPES = 10, SMALL_QUANTIZED_SHAPES = 2, NEVER = -1 };
 
 typedef struct trial {
-    const char *device, *numerics, *model_folder;
+    const char *device, *numerics, *gpu_kernels, *model_folder;
     bool on_gpu, quantized;
     uint64_t seed, random;
     int32_t first_round, rounds, crowd;
@@ -97,6 +97,7 @@ static keel_options random_options(trial *test, int32_t page_size, int32_t pool_
     keel_options options = {.size = sizeof options,
                             .device = test->device,
                             .numerics = test->numerics,
+                            .gpu_kernels = test->gpu_kernels,
                             .max_model_len = LONGEST_SEQUENCE,
                             .block_size = page_size,
                             .num_blocks = KL_CEIL_DIV(pool_tokens, page_size)};
@@ -425,11 +426,14 @@ static void test_schedules_give_the_bits_of_solo_runs(void **state) {
 
 static bool device_is_missing(const trial *test) {
     test_model tiny = open_shape(&SHAPES[0], 0);
-    const keel_options options = complete_options((keel_options){.device = test->device});
+    const keel_options options =
+        complete_options((keel_options){.device = test->device, .numerics = test->numerics});
     keel_context *context;
     keel_error error;
+    /* Tensor cores that depart from their profile must fail the test, not skip it. */
     const bool missing =
-        keel_context_create(tiny.model, &options, &context, &error) == KEEL_UNSUPPORTED;
+        keel_context_create(tiny.model, &options, &context, &error) == KEEL_UNSUPPORTED &&
+        !strstr(error.message, "its tensor cores gave");
     if (missing) print_message("skipped: %s\n", error.message);
     keel_context_destroy(context);
     close_model(&tiny);
@@ -438,20 +442,17 @@ static bool device_is_missing(const trial *test) {
 
 static bool parse_arguments(trial *test, int argc, char **argv) {
     static const struct option flags[] = {
-        {"device", required_argument, NULL, 'd'},
-        {"numerics", required_argument, NULL, 'n'},
-        {"seed", required_argument, NULL, 's'},
-        {"first", required_argument, NULL, 'f'},
-        {"rounds", required_argument, NULL, 'r'},
-        {"crowd", required_argument, NULL, 'c'},
-        {"model", required_argument, NULL, 'm'},
-        {"quantized", no_argument, NULL, 'q'},
-        {0},
+        {"device", required_argument, NULL, 'd'},      {"numerics", required_argument, NULL, 'n'},
+        {"gpu-kernels", required_argument, NULL, 'k'}, {"seed", required_argument, NULL, 's'},
+        {"first", required_argument, NULL, 'f'},       {"rounds", required_argument, NULL, 'r'},
+        {"crowd", required_argument, NULL, 'c'},       {"model", required_argument, NULL, 'm'},
+        {"quantized", no_argument, NULL, 'q'},         {0},
     };
     for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1;) {
         switch (flag) {
         case 'd': test->device = optarg; break;
         case 'n': test->numerics = optarg; break;
+        case 'k': test->gpu_kernels = optarg; break;
         case 's': test->seed = strtoull(optarg, NULL, 10); break;
         case 'f': test->first_round = (int32_t)strtol(optarg, NULL, 10); break;
         case 'r': test->rounds = (int32_t)strtol(optarg, NULL, 10); break;
@@ -474,8 +475,9 @@ static bool parse_arguments(trial *test, int argc, char **argv) {
 int main(int argc, char **argv) {
     trial test = {.device = "cpu", .numerics = "portable", .seed = 1};
     if (!parse_arguments(&test, argc, argv)) {
-        fprintf(stderr, "usage: test_no_drift [--device D] [--numerics P] [--seed S] [--first F] "
-                        "[--rounds R] [--crowd N] [--quantized] [--model FOLDER]\n");
+        fprintf(stderr,
+                "usage: test_no_drift [--device D] [--numerics P] [--seed S] [--first F] "
+                "[--rounds R] [--crowd N] [--quantized] [--model FOLDER] [--gpu-kernels K]\n");
         return 2;
     }
     if (test.on_gpu && device_is_missing(&test)) return TEST_SKIPPED;

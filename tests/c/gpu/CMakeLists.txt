@@ -5,11 +5,18 @@ foreach(name test_gpu_kernels test_gpu_replay test_gpu_sampling)
   add_executable(${name} ${name}.c gpu_fixture.c)
   target_link_libraries(${name} PRIVATE test_support)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-  foreach(profile portable hopper)
+  foreach(profile portable hopper ampere)
     add_test(NAME ${name}_${profile} COMMAND ${name} ${profile})
     set_tests_properties(${name}_${profile} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu)
   endforeach()
+  add_test(NAME ${name}_hopper_mma COMMAND ${name} --gpu-kernels mma hopper)
+  set_tests_properties(${name}_hopper_mma PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu)
 endforeach()
+
+add_executable(bench_step_cliffs bench_step_cliffs.c)
+target_link_libraries(bench_step_cliffs PRIVATE test_support)
+set_target_properties(bench_step_cliffs
+  PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 # The double of the HIP runtime poses as a gfx1151, and its fibers are written for x86-64.
 get_target_property(amd_targets keel_objects AMD_TARGETS)

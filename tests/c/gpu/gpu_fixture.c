@@ -10,7 +10,7 @@
 
 enum { MAX_KERNELS = 128, MAX_ROWS = 2048, PAGE_STRIDE = 7919 /* a prime above any pool here */ };
 
-static const char *device = "cuda";
+static const char *device = "cuda", *gpu_kernels = "auto";
 
 /* The real driver, with a note taken of the kernels that pass through it. */
 static struct {
@@ -70,6 +70,7 @@ static kl_backend *create_backend(const fixture_model *model, runner_options opt
     const kl_backend_settings settings = {
         .options = {.size = sizeof(keel_options),
                     .cpu_isa = "auto",
+                    .gpu_kernels = gpu_kernels,
                     .block_size = FIXTURE_PAGE,
                     .num_blocks = options.pages,
                     .num_state_slots = 2 * FIXTURE_SEQUENCES,
@@ -191,17 +192,21 @@ static bool gpu_can_run(kl_numerics numerics) {
         print_message("%s\n", error.message);
         return status != KEEL_UNSUPPORTED; /* a broken GPU must fail its tests */
     }
-    const bool can = numerics == KL_PORTABLE || gpu->has_hopper_kernels;
-    if (!can) print_message("the %s is not a Hopper GPU\n", gpu->name);
+    const bool can = numerics == KL_PORTABLE || numerics == gpu->fastest;
+    if (!can) print_message("the %s does not run %s\n", gpu->name, kl_numerics_name(numerics));
     gpu->driver->close(gpu);
     return can;
 }
 
 kl_numerics profile_from_arguments(int count, char **arguments) {
-    if (count > 2 && strcmp(arguments[1], "--device") == 0) {
-        device = arguments[2];
-        count -= 2;
-        arguments += 2;
+    for (; count > 2; count -= 2, arguments += 2) {
+        if (strcmp(arguments[1], "--device") == 0) {
+            device = arguments[2];
+        } else if (strcmp(arguments[1], "--gpu-kernels") == 0) {
+            gpu_kernels = arguments[2];
+        } else {
+            break;
+        }
     }
     for (kl_numerics numerics = 0; count >= 2 && numerics < KL_NUMERICS_COUNT; numerics++) {
         if (strcmp(arguments[1], kl_numerics_name(numerics)) != 0) continue;
@@ -209,6 +214,6 @@ kl_numerics profile_from_arguments(int count, char **arguments) {
         if (count > 2) cmocka_set_test_filter(arguments[2]);
         return numerics;
     }
-    print_error("arguments: [--device cuda|rocm] portable|hopper [TEST]\n");
+    print_error("arguments: [--device cuda|rocm] [--gpu-kernels mma] PROFILE [TEST]\n");
     exit(2);
 }

@@ -163,9 +163,11 @@ static int close_model(void **state) {
 }
 
 static kl_backend_settings small_settings(void) {
-    return (kl_backend_settings){
-        .options = {.block_size = 16, .max_num_seqs = 4, .max_num_batched_tokens = 600},
-        .context_length = 1024};
+    return (kl_backend_settings){.options = {.gpu_kernels = "auto",
+                                             .block_size = 16,
+                                             .max_num_seqs = 4,
+                                             .max_num_batched_tokens = 600},
+                                 .context_length = 1024};
 }
 
 static void test_each_failed_allocation_is_an_error_without_a_leak(void **state) {
@@ -184,24 +186,36 @@ static void test_each_failed_allocation_is_an_error_without_a_leak(void **state)
     }
 }
 
-static void test_a_card_without_hopper_says_so(void **state) {
-    kl_backend_settings settings = small_settings();
+/* Its tensor cores do nothing. */
+static keel_status start_ampere_card(void **state, const kl_backend_settings *settings,
+                                     keel_error *error) {
     idle_gpu gpu = idle_gpu_with(-1);
+    gpu.gpu.fastest = KL_AMPERE;
     kl_backend *backend;
-    keel_error error;
-    assert_ok(kl_gpu_backend_create(&gpu.gpu, kl_model_plan(*state), &settings, &backend, &error));
+    KL_TRY(kl_gpu_backend_create(&gpu.gpu, kl_model_plan(*state), settings, &backend, error));
     assert_string_equal(backend->info.numerics, "portable");
-    assert_non_null(strstr(backend->info.notice, "not a Hopper GPU"));
+    assert_non_null(strstr(backend->info.notice, "not `ampere`: its tensor cores gave"));
     backend->methods->destroy(backend);
+    return KEEL_OK;
+}
 
-    gpu = idle_gpu_with(-1);
-    gpu.gpu.has_hopper_kernels = true; /* but its tensor cores do nothing */
+static void test_a_card_says_what_it_cannot_run(void **state) {
+    kl_backend_settings settings = small_settings();
+    keel_error error;
+    assert_ok(start_ampere_card(state, &settings, &error));
+
     settings.numerics_chosen = true;
-    settings.numerics = KL_HOPPER;
-    assert_int_equal(
-        kl_gpu_backend_create(&gpu.gpu, kl_model_plan(*state), &settings, &backend, &error),
-        KEEL_UNSUPPORTED);
+    settings.numerics = KL_AMPERE;
+    assert_int_equal(start_ampere_card(state, &settings, &error), KEEL_UNSUPPORTED);
     assert_non_null(strstr(error.message, "its tensor cores gave"));
+
+    settings.numerics = KL_HOPPER;
+    assert_int_equal(start_ampere_card(state, &settings, &error), KEEL_UNSUPPORTED);
+    assert_non_null(strstr(error.message, "its fastest profile is `ampere`"));
+
+    settings.options.gpu_kernels = "hopper";
+    assert_int_equal(start_ampere_card(state, &settings, &error), KEEL_UNSUPPORTED);
+    assert_non_null(strstr(error.message, "needs a Hopper GPU"));
 }
 
 static void test_queued_steps_keep_their_inputs(void **state) {
@@ -236,7 +250,7 @@ static void test_queued_steps_keep_their_inputs(void **state) {
 static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
     (void)state;
     uint64_t seed = 1;
-    for (int i = 0; i < 20000; i++) {
+    for (int i = 0; i < 40000; i++) {
         const kl_dtype dtype = (kl_dtype)(i % KL_DTYPE_COUNT);
         kl_matmul_arguments sizes = {.outputs =
                                          128 * test_random_between(&seed, 1, i % 2 ? 60 : 2000)};
@@ -246,11 +260,15 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
             (kl_gpu_weights){.parts = {{.strip_bytes = kl_hopper_strip_bytes(dtype, sizes.inputs),
                                         .dtype = (int32_t)dtype}},
                              .part_count = 1};
-        const kl_matmul_choice choice =
-            kl_choose_matmul(&sizes, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
+        const kl_kernel_set set = i < 20000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
+        const kl_matmul_choice choice = kl_choose_matmul(
+            &sizes, set, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
         assert_true(kl_variant_takes(choice.variant, dtype));
         assert_int_equal(sizes.inputs % choice.tiling.chunk, 0);
-        assert_in_range(choice.shared_bytes, 1, SHARED_LIMIT);
+        assert_in_range(choice.shared_bytes, 1,
+                        set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
+        assert_true(set == KL_HOPPER_KERNELS ||
+                    choice.tiling.cluster_across * choice.tiling.cluster_down == 1);
         assert_in_range(choice.tiling.stages, 2, 32);
         assert_in_range(choice.threads, 96, 512);
         if (choice.variant->wide) continue;
@@ -318,7 +336,7 @@ static void test_spans_cover_each_split_once(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_each_failed_allocation_is_an_error_without_a_leak),
-        cmocka_unit_test(test_a_card_without_hopper_says_so),
+        cmocka_unit_test(test_a_card_says_what_it_cannot_run),
         cmocka_unit_test(test_queued_steps_keep_their_inputs),
         cmocka_unit_test(test_every_size_gets_a_tiling_that_can_launch),
         cmocka_unit_test(test_spans_cover_each_split_once),

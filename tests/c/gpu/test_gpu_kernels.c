@@ -185,7 +185,9 @@ static void test_tensor_cores_follow_their_model(void **state) {
     keel_error error;
     assert_ok(kl_cuda_open(&gpu, &error));
     gpu->driver->enter(gpu);
-    assert_ok(kl_check_tensor_cores(gpu, 32768, &error));
+    if (gpu->has_hopper_kernels)
+        assert_ok(kl_check_tensor_cores(gpu, KL_HOPPER_KERNELS, 32768, &error));
+    assert_ok(kl_check_tensor_cores(gpu, KL_MMA_KERNELS, 32768, &error));
     gpu->driver->leave(gpu);
     gpu->driver->close(gpu);
 }
@@ -200,6 +202,6 @@ int main(int count, char **arguments) {
                                        cmocka_unit_test(test_every_kernel_was_launched),
                                        cmocka_unit_test(test_nan_spoils_only_later_rows)};
     const struct CMUnitTest cores[] = {cmocka_unit_test(test_tensor_cores_follow_their_model)};
-    const int failures = numerics == KL_HOPPER ? cmocka_run_group_tests(cores, NULL, NULL) : 0;
+    const int failures = numerics != KL_PORTABLE ? cmocka_run_group_tests(cores, NULL, NULL) : 0;
     return failures + cmocka_run_group_tests(steps, NULL, NULL);
 }

@@ -50,10 +50,10 @@ static void check_replays(const tiny_model *shape) {
         gpu.rewinds = true;
         static const int32_t SEQUENCES[] = {1, 4, 16, 32, 64, 256};
         for (size_t i = 0; i < KL_COUNT(SEQUENCES); i++) {
-            if (numerics == KL_HOPPER || SEQUENCES[i] <= 32)
+            if (numerics != KL_PORTABLE || SEQUENCES[i] <= 32)
                 replay(&gpu, SEQUENCES[i], 1, expected);
         }
-        if (eager) replay(&gpu, 8, numerics == KL_HOPPER ? 500 : 50, expected);
+        if (eager) replay(&gpu, 8, numerics != KL_PORTABLE ? 500 : 50, expected);
         runner_destroy(&gpu);
     }
     free(expected);

@@ -1,6 +1,5 @@
 /* The reference's ops against their textbook forms in double precision. Each bound is the rounding
  * that the profile allows, times the sum of the magnitudes that are added. */
-#include "ops/tensor_core.h"
 #include "ops/textbook.h"
 
 enum { MOST_COLUMNS = 1100, OUTPUTS = 5, MOST_KEYS = 400, MOST_HEAD = 64, PAGE_SIZE = 7 };
@@ -13,15 +12,17 @@ static double inverse_rms(const float *values, int32_t count, double epsilon) {
 
 /* The value that a profile multiplies in place of `value`. */
 static double operand(float value, kl_numerics numerics) {
-    return numerics == KL_HOPPER ? kl_from_bf16(kl_to_bf16(value)) : value;
+    return numerics != KL_PORTABLE ? kl_from_bf16(kl_to_bf16(value)) : value;
 }
 
-/* The error of a chain of `count` products. A tensor core's step truncates 17 terms to half a
- * rounding each, and their sum to two. */
+/* The error of a chain of `count` products. A step of `hopper` truncates 17 terms to half a
+ * rounding each and one of `ampere` 9 to a whole one, and both truncate the sum to two. */
 static double chain_error(int32_t count, kl_numerics numerics) {
-    const int32_t steps = KL_CEIL_DIV(count, KL_TENSOR_CORE_STEP);
+    const int32_t long_steps = KL_CEIL_DIV(count, 16), short_steps = KL_CEIL_DIV(count, 8);
+    if (numerics == KL_HOPPER) return long_steps * 10.5 * ROUNDING;
+    if (numerics == KL_AMPERE) return short_steps * 11.0 * ROUNDING;
     const int32_t additions = KL_MIN(count, KL_MATMUL_RUN) + KL_CEIL_DIV(count, KL_MATMUL_RUN);
-    return (numerics == KL_HOPPER ? steps * 10.5 : additions) * ROUNDING;
+    return additions * ROUNDING;
 }
 
 /* ---- Matmul ---- */
@@ -136,7 +137,7 @@ typedef struct history {
 
 static double cache_random(uint16_t *slot, kl_numerics numerics, uint64_t *seed) {
     *slot = kl_reference_to_cache(test_random_uniform(seed), numerics);
-    return numerics == KL_HOPPER ? kl_from_bf16(*slot) : kl_from_f16(*slot);
+    return numerics != KL_PORTABLE ? kl_from_bf16(*slot) : kl_from_f16(*slot);
 }
 
 /* The pages are in reverse order, and hold NaN where nothing is written. */
@@ -187,7 +188,7 @@ static void check_attention(int32_t length, int32_t size, float sharpness, kl_nu
     double weights[MOST_KEYS];
     const double score_magnitude = softmax(weights, query, &past, numerics);
     const double weight_error = score_magnitude * (chain_error(size, numerics) + 4 * ROUNDING) +
-                                (numerics == KL_HOPPER ? BF16_ROUNDING + 1.1e-4 : 4 * ROUNDING);
+                                (numerics != KL_PORTABLE ? BF16_ROUNDING + 1.1e-4 : 4 * ROUNDING);
     for (int32_t d = 0; d < size; d++) {
         double exact = 0, magnitude = 0;
         for (int32_t j = 0; j < length; j++) {

@@ -1,4 +1,4 @@
-/* The matmuls and the attention of `hopper`, on the same packed weights and pages as `portable`. */
+/* The matmuls and the attention of tensor cores, on the packed weights and pages of `portable`. */
 #ifndef KEEL_BACKENDS_CPU_KERNELS_REPLAY_H
 #define KEEL_BACKENDS_CPU_KERNELS_REPLAY_H
 
@@ -83,7 +83,8 @@ static void read_operands(lane_operands *operands, const void *panel, kl_dtype d
     find_exponents(operands, count);
 }
 
-static void replay_panel(float *totals, const kl_matmul_block *block, const unsigned char *panel) {
+static void replay_panel(const kl_tensor_core *core, float *totals, const kl_matmul_block *block,
+                         const unsigned char *panel) {
     const kl_tensor *weight = block->op->weight;
     lane_operands operands;
     for (int32_t column = 0; column < weight->columns; column += CHAIN_PIECE) {
@@ -97,17 +98,18 @@ static void replay_panel(float *totals, const kl_matmul_block *block, const unsi
                 float *sums = totals + row * PANEL + half * LANES;
                 const float *inputs = staged_run(block->input, block->first_row + row, column);
                 const vec before = column ? v_load(sums) : v_splat(0);
-                v_store(sums, replay_chain(before, &operands, inputs, count) * factor);
+                v_store(sums, replay_chain(core, before, &operands, inputs, count) * factor);
             }
         }
     }
 }
 
-static void replay_matmul(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
+static void replay_matmul(const kl_tensor_core *core, const kl_matmul_block *block,
+                          kl_matmul_scratch *scratch) {
     const size_t panel_bytes = kl_panel_bytes(block->op->weight, PANEL);
     const int32_t end = block->first_output + block->output_count;
     for (int32_t output = block->first_output; output < end; output += PANEL) {
-        replay_panel(scratch->totals, block,
+        replay_panel(core, scratch->totals, block,
                      (const unsigned char *)block->packed + (size_t)(output / PANEL) * panel_bytes);
         finish_tile(block, scratch->totals, output, block->first_row, block->row_count);
     }
@@ -134,7 +136,7 @@ typedef struct replayed_tile {
     int32_t counts[TILE_HEIGHT], height;
 } replayed_tile;
 
-static void replay_scores(replayed_tile *work, const split *keys) {
+static void replay_scores(const kl_tensor_core *core, replayed_tile *work, const split *keys) {
     const int32_t key_count = work->counts[work->height - 1];
     lane_operands operands;
     for (const key_piece *piece = keys->pieces; piece->first < key_count; piece++) {
@@ -149,13 +151,15 @@ static void replay_scores(replayed_tile *work, const split *keys) {
             for (int32_t q = 0; q < work->height; q++) {
                 float *scores = work->scores[q] + piece->first;
                 const vec before = first ? v_load(scores) : v_splat(0);
-                v_store(scores, replay_chain(before, &operands, work->queries[q] + first, count));
+                v_store(scores,
+                        replay_chain(core, before, &operands, work->queries[q] + first, count));
             }
         }
     }
 }
 
-static void replay_weights(kl_weighted_sum *part, float *scores, int32_t count, float scale) {
+static void replay_weights(const kl_tensor_core *core, kl_weighted_sum *part, float *scores,
+                           int32_t count, float scale) {
     float top = KL_NO_SCORE, ones[KL_SPLIT_KEYS];
     for (int32_t j = 0; j < count; j++) top = scores[j] > top ? scores[j] : top;
     part->exponent = kl_split_exponent(top, scale);
@@ -164,10 +168,11 @@ static void replay_weights(kl_weighted_sum *part, float *scores, int32_t count, 
         ones[j] = 1;
     }
     round_operands(scores, scores, count);
-    part->weight = kl_tensor_core_chain(0, scores, ones, count);
+    part->weight = kl_tensor_core_chain(core, 0, scores, ones, count);
 }
 
-static void replay_values(kl_weighted_sum *parts, const replayed_tile *work, const split *keys) {
+static void replay_values(const kl_tensor_core *core, kl_weighted_sum *parts,
+                          const replayed_tile *work, const split *keys) {
     const int32_t key_count = work->counts[work->height - 1];
     lane_operands operands;
     for (int32_t d = 0; d < keys->head_size; d += LANES) {
@@ -177,14 +182,14 @@ static void replay_values(kl_weighted_sum *parts, const replayed_tile *work, con
         find_exponents(&operands, key_count);
         for (int32_t q = 0; q < work->height; q++) {
             v_store(parts[q].values + d,
-                    replay_chain(v_splat(0), &operands, work->scores[q], work->counts[q]));
+                    replay_chain(core, v_splat(0), &operands, work->scores[q], work->counts[q]));
         }
     }
 }
 
-static void replay_split(kl_weighted_sum *parts, const kl_query *queries, int32_t query_count,
-                         const kl_head_cache *cache, int32_t start,
-                         const kl_attention_shape *shape) {
+static void replay_split(const kl_tensor_core *core, kl_weighted_sum *parts,
+                         const kl_query *queries, int32_t query_count, const kl_head_cache *cache,
+                         int32_t start, const kl_attention_shape *shape) {
     split keys;
     replayed_tile work;
     locate_split(&keys, cache, start, queries[query_count - 1].length, shape->head_size);
@@ -194,12 +199,35 @@ static void replay_split(kl_weighted_sum *parts, const kl_query *queries, int32_
             work.counts[q] = KL_MIN(KL_SPLIT_KEYS, queries[first + q].length - start);
             round_operands(work.queries[q], queries[first + q].values, shape->head_size);
         }
-        replay_scores(&work, &keys);
+        replay_scores(core, &work, &keys);
         for (int32_t q = 0; q < work.height; q++) {
-            replay_weights(&parts[first + q], work.scores[q], work.counts[q], shape->score_scale);
+            replay_weights(core, &parts[first + q], work.scores[q], work.counts[q],
+                           shape->score_scale);
         }
-        replay_values(parts + first, &work, &keys);
+        replay_values(core, parts + first, &work, &keys);
     }
+}
+
+/* ---- The profiles ---- */
+
+static void hopper_matmul(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
+    replay_matmul(kl_tensor_core_of(KL_HOPPER), block, scratch);
+}
+
+static void ampere_matmul(const kl_matmul_block *block, kl_matmul_scratch *scratch) {
+    replay_matmul(kl_tensor_core_of(KL_AMPERE), block, scratch);
+}
+
+static void hopper_split(kl_weighted_sum *parts, const kl_query *queries, int32_t query_count,
+                         const kl_head_cache *cache, int32_t start,
+                         const kl_attention_shape *shape) {
+    replay_split(kl_tensor_core_of(KL_HOPPER), parts, queries, query_count, cache, start, shape);
+}
+
+static void ampere_split(kl_weighted_sum *parts, const kl_query *queries, int32_t query_count,
+                         const kl_head_cache *cache, int32_t start,
+                         const kl_attention_shape *shape) {
+    replay_split(kl_tensor_core_of(KL_AMPERE), parts, queries, query_count, cache, start, shape);
 }
 
 #endif

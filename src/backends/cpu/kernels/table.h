@@ -19,16 +19,17 @@ _Static_assert(WIDEST_TILE *LANES <= KL_CACHE_OVERREAD,
 static const kl_product_kernels FLOAT_PRODUCTS = {stage_floats, multiply_floats, rehearse_floats};
 static const kl_product_kernels QUANTIZED_PRODUCTS = {stage_levels, multiply_quantized,
                                                       rehearse_quantized};
-static const kl_product_kernels REPLAYED_PRODUCTS = {stage_operands, replay_matmul, NULL};
+static const kl_product_kernels HOPPER_PRODUCTS = {stage_operands, hopper_matmul, NULL};
+static const kl_product_kernels AMPERE_PRODUCTS = {stage_operands, ampere_matmul, NULL};
 
 #define KERNEL_TABLE(quantized_products)                                                           \
     {                                                                                              \
         .panel_width = PANEL, .tile_height = TILE_HEIGHT, .pack_panel = pack_panel,                \
         .unpack_row = unpack_row,                                                                  \
-        .profiles = {[KL_PORTABLE] = {&FLOAT_PRODUCTS, (quantized_products), to_cache,             \
-                                      attend_split},                                               \
-                     [KL_HOPPER] = {&REPLAYED_PRODUCTS, &REPLAYED_PRODUCTS, replay_to_cache,       \
-                                    replay_split}},                                                \
+        .profiles =                                                                                \
+            {[KL_PORTABLE] = {&FLOAT_PRODUCTS, (quantized_products), to_cache, attend_split},      \
+             [KL_HOPPER] = {&HOPPER_PRODUCTS, &HOPPER_PRODUCTS, replay_to_cache, hopper_split},    \
+             [KL_AMPERE] = {&AMPERE_PRODUCTS, &AMPERE_PRODUCTS, replay_to_cache, ampere_split}},   \
         .swiglu = swiglu, .head_norm = head_norm, .find_turns = find_turns, .rotate = rotate,      \
         .fold_split = fold_split, .split_gate = split_gate, .apply_gate = apply_gate,              \
         .convolve = convolve, .delta_rule = delta_rule, .route = route, .combine = combine,        \

@@ -6,7 +6,7 @@
 #include "backends/cpu/kernels/vector.h"
 #include "ops/tensor_core.h"
 
-enum { STEP = KL_TENSOR_CORE_STEP, CHAIN_PIECE = 128 };
+enum { STEP = KL_LONGEST_STEP, CHAIN_PIECE = 128 };
 
 /* Exponents are kept as floats. A product with a zero never has the largest, and one with an
  * infinity or NaN is out of range whatever the other factor is. */
@@ -48,11 +48,12 @@ static void find_exponents(lane_operands *operands, int32_t count) {
     }
 }
 
-static vec step_by_reference(vec sums, const vec *values, const float *shared, int32_t count) {
+static vec step_by_reference(const kl_tensor_core *core, vec sums, const vec *values,
+                             const float *shared, int32_t count) {
     for (int32_t lane = 0; lane < LANES; lane++) {
         float own[STEP];
         for (int32_t i = 0; i < count; i++) own[i] = values[i][lane];
-        sums[lane] = kl_tensor_core_chain(sums[lane], own, shared, count);
+        sums[lane] = kl_tensor_core_chain(core, sums[lane], own, shared, count);
     }
     return sums;
 }
@@ -69,11 +70,13 @@ static inline vec truncate_to_float(vec_whole whole) {
     return (vec)((vec_whole)nearest + ((excess != 0) & ((excess ^ whole) >= 0)));
 }
 
-/* One step over `count` operands from `first` on, and as many of `shared`. */
-static vec replay_step(vec sums, const lane_operands *operands, int32_t first, const float *shared,
-                       int32_t count) {
+/* One step over `count` operands from `first` on, and as many of `shared`. `step` is the
+ * core's, as a constant. */
+SPECIALIZED vec replay_step(const kl_tensor_core *core, int32_t step, vec sums,
+                            const lane_operands *operands, int32_t first, const float *shared,
+                            int32_t count) {
     float factors[STEP], exponents[STEP];
-    for (int32_t i = 0; i < STEP; i += LANES) {
+    for (int32_t i = 0; i < step; i += LANES) {
         const vec factor = i < count ? v_load_up_to(shared + i, count - i) : v_splat(0);
         v_store(factors + i, factor);
         v_store(exponents + i, exponent_of(factor));
@@ -81,33 +84,36 @@ static vec replay_step(vec sums, const lane_operands *operands, int32_t first, c
     const vec *values = operands->values + first;
     vec top = v_splat(EXPONENT_OF_ZERO);
     UNROLL
-    for (int32_t i = 0; i < STEP; i++)
+    for (int32_t i = 0; i < step; i++)
         top = v_max(operands->exponents[first + i] + exponents[i], top);
     top = v_max(exponent_of(sums), top);
     top = choose(top < EXPONENT_OF_ZERO / 2.0F, v_splat(0), top); /* every term is zero */
     if (v_lanes_at_least(magnitude_of(top), WIDEST_EXPONENT)) {
-        return step_by_reference(sums, values, shared, count);
+        return step_by_reference(core, sums, values, shared, count);
     }
     /* A product that underflows is less than a unit anyway. */
-    const vec to_units = power_of_two((float)KL_TENSOR_CORE_KEPT_BITS - top);
+    const vec to_units = power_of_two((float)core->kept_bits - top);
     vec_whole units = {0};
     UNROLL
-    for (int32_t i = 0; i < STEP; i++) {
+    for (int32_t i = 0; i < step; i++) {
         units += __builtin_convertvector(values[i] * factors[i] * to_units, vec_whole);
     }
     /* Adding the sum might overflow. */
     if (v_lanes_at_least(magnitude_of(__builtin_convertvector(units, vec)), 0x1.8p30F)) {
-        return step_by_reference(sums, values, shared, count);
+        return step_by_reference(core, sums, values, shared, count);
     }
     units += __builtin_convertvector(sums * to_units, vec_whole);
-    return truncate_to_float(units) * power_of_two(top - (float)KL_TENSOR_CORE_KEPT_BITS);
+    return truncate_to_float(units) * power_of_two(top - (float)core->kept_bits);
 }
 
 /* Carries the chains on through the first `count` operands. Those after them may hold anything. */
-static vec replay_chain(vec sums, const lane_operands *operands, const float *shared,
-                        int32_t count) {
-    for (int32_t i = 0; i < count; i += STEP) {
-        sums = replay_step(sums, operands, i, shared + i, KL_MIN(STEP, count - i));
+static vec replay_chain(const kl_tensor_core *core, vec sums, const lane_operands *operands,
+                        const float *shared, int32_t count) {
+    for (int32_t i = 0; i < count; i += core->step) {
+        const int32_t length = KL_MIN(core->step, count - i);
+        sums = core->step == STEP
+                   ? replay_step(core, STEP, sums, operands, i, shared + i, length)
+                   : replay_step(core, STEP / 2, sums, operands, i, shared + i, length);
     }
     return sums;
 }

@@ -17,13 +17,17 @@
 #define KL_NARROW_QUANTIZED_MATMULS(X) X(256, 1) X(256, 2) X(256, 4)
 
 /* X(stored type, inputs in a stage, rows of a tile) */
-#define KL_WIDE_FLOAT_MATMULS(X)                                                                   \
+#define KL_HOPPER_WIDE_FLOAT_MATMULS(X)                                                            \
     X(BF16, 128, 32) X(BF16, 128, 48) X(BF16, 128, 64) X(BF16, 128, 96)                            \
     X(BF16, 64, 128) X(BF16, 64, 192) X(BF16, 64, 256)                                             \
     X(F16, 128, 64) X(F16, 64, 128) X(F16, 64, 256)                                                \
     X(F32, 64, 128)
 
-#define KL_WIDE_QUANTIZED_MATMULS(X) X(128, 32) X(128, 64) X(64, 128) X(64, 256)
+#define KL_MMA_WIDE_FLOAT_MATMULS(X)                                                               \
+    X(BF16, 64, 32) X(BF16, 64, 64) X(BF16, 64, 128) X(F16, 64, 64) X(F16, 64, 128) X(F32, 64, 128)
+
+#define KL_HOPPER_WIDE_QUANTIZED_MATMULS(X) X(128, 32) X(128, 64) X(64, 128) X(64, 256)
+#define KL_MMA_WIDE_QUANTIZED_MATMULS(X) X(128, 64) X(64, 128)
 
 /* clang-format on */
 

@@ -2,7 +2,7 @@
 // values, as [key / 8][HEAD / 8][8][8]. HEAD is the padded head size.
 #pragma once
 
-#include "backends/gpu/kernels/hopper/instructions.cuh"
+#include "backends/gpu/kernels/hopper/ring.cuh"
 
 constexpr int SPLIT_TILES = KL_SPLIT_KEYS / KL_GPU_TILE_KEYS;
 template <int HEAD>
@@ -12,10 +12,8 @@ constexpr int TILE_BYTES = KL_GPU_TILE_KEYS *HEAD * 2;
 template <int HEAD>
 DEVICE void load_split(Ring &ring, const uint16_t *keys, bool values, int tiles, uint64_t policy) {
     ring.begin_fill(tiles * TILE_BYTES<HEAD>);
-    if (KL_LANE < tiles) {
-        bulk_copy(ring.data() + KL_LANE * TILE_BYTES<HEAD>, keys + values * KL_GPU_TILE_KEYS * HEAD,
-                  TILE_BYTES<HEAD>, ring.filled(), policy);
-    }
+    copy(KL_LANE < tiles, ring.data() + KL_LANE * TILE_BYTES<HEAD>,
+         keys + values * KL_GPU_TILE_KEYS * HEAD, TILE_BYTES<HEAD>, ring.filled(), policy);
     ring.advance();
 }
 

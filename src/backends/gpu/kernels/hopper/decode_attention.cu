@@ -81,6 +81,7 @@ struct DecodeAttention {
         if (span.first_split + span.split_count > last_split) cache_own_key();
         sync_threads(1, THREADS + 32);
         load_stages(early, stages);
+        end_copies();
     }
 
     DEVICE void prepare_query() {
@@ -328,7 +329,7 @@ struct DecodeAttention {
 
 #define DECODE_KERNEL(head)                                                                        \
     extern "C" __global__ void __launch_bounds__(THREADS + 32, head > 128 ? 1 : 2)                 \
-        hopper_decode_attention_##head(const __grid_constant__ kl_attention_arguments p) {         \
+        IN_SET(decode_attention_##head)(const __grid_constant__ kl_attention_arguments p) {        \
         __shared__ Shared<head> shared;                                                            \
         DecodeAttention<head>(p, shared).run();                                                    \
     }

@@ -1,7 +1,7 @@
 // The exact rows of a quantized embedding, from the layout that a tied head multiplies by. It is a
 // step's first kernel, with a thread for each element.
-#include "backends/gpu/kernels/common.cuh"
 #include "backends/gpu/kernels/hopper/fragments.h"
+#include "backends/gpu/kernels/hopper/instructions.cuh"
 
 static __constant__ uint8_t LEVELS[] = KL_LEVEL_TABLE;
 
@@ -40,7 +40,7 @@ struct Place {
     }
 };
 
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) hopper_embed(const kl_embed_arguments p) {
+KL_KERNEL(KL_GPU_SIMPLE_THREADS) IN_SET(embed)(const kl_embed_arguments p) {
     kl_let_next_kernel_start();
     const kl_fragment_layout layout = kl_fragment_layout_of(p.form);
     const int token = kl_embedded_token(&p, KL_BLOCK_X);

@@ -3,7 +3,7 @@
 // whether the kernel may be launched in clusters.
 #pragma once
 
-#include "backends/gpu/kernels/hopper/instructions.cuh"
+#include "backends/gpu/kernels/hopper/ring.cuh"
 
 // This block's place in its cluster.
 template <bool CLUSTERS>
@@ -11,7 +11,7 @@ struct Cluster {
     int across = 1, down = 1, size = 1, x = 0, y = 0;
 
     DEVICE explicit Cluster(const kl_matmul_tiling &tiling) {
-        if (!CLUSTERS) return;
+        if (!CLUSTERS || !IS_HOPPER) return;
         across = tiling.cluster_across, down = tiling.cluster_down, size = across * down;
         x = blockIdx.x & across - 1, y = blockIdx.x >> across / 2 & down - 1;
     }
@@ -101,15 +101,12 @@ DEVICE void feed_weights(const kl_matmul_arguments &p, int warp) {
             const bool starts_unit = (done & p.tiling.unit - 1) == 0;
             const int bytes = starts_unit ? whole : codes;
             ring.begin_fill(starts_unit ? all : all_codes);
-            if (loads && cluster.down == 1) {
-                bulk_copy(ring.data() + offset, from, bytes, ring.filled(), policy);
-            } else if (loads) {
-                bulk_multicast(ring.data() + offset, from, bytes, ring.filled(),
-                               (1 | 1 << cluster.across) << cluster.x, policy);
-            }
+            copy(loads, ring.data() + offset, from, bytes, ring.filled(), policy, cluster.down > 1,
+                 (1 | 1 << cluster.across) << cluster.x);
             from += bytes;
         }
     }
+    end_copies();
     kl_wait_for_previous_kernel();
     for (int i = blockIdx.x + own * gridDim.x; i < p.prefetch.count; i += 32 * WARPS * gridDim.x)
         prefetch_l2(p.prefetch.first + (size_t)i * p.prefetch.stride, p.prefetch.bytes);
@@ -138,13 +135,10 @@ DEVICE void feed_inputs(const kl_matmul_arguments &p) {
 #pragma unroll 1
         for (int done = 0; done < p.inputs; done += p.tiling.chunk, ring.advance()) {
             ring.begin_fill(all);
-            if (loads && cluster.across == 1) {
-                bulk_copy(ring.data() + offset, from, bytes, ring.filled(), policy);
-            } else if (loads) {
-                bulk_multicast(ring.data() + offset, from, bytes, ring.filled(), 3 << 2 * cluster.y,
-                               policy);
-            }
+            copy(loads, ring.data() + offset, from, bytes, ring.filled(), policy,
+                 cluster.across > 1, 3 << 2 * cluster.y);
             from += panels * panel_stride;
         }
     }
+    end_copies();
 }

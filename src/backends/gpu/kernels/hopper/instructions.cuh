@@ -1,4 +1,4 @@
-// The PTX instructions that the `hopper` kernels use. Shared memory is named by 32-bit addresses.
+// The PTX instructions that both kernel sets use. Shared memory is named by 32-bit addresses.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -7,6 +7,17 @@
 
 #define DEVICE __device__ __forceinline__
 #define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+
+// As kernel_set.h has them.
+#ifdef KL_MMA_SET
+#define IN_SET(name) mma_##name
+#define LIST_OF_SET(name) KL_MMA_##name
+constexpr bool IS_HOPPER = false;
+#else
+#define IN_SET(name) hopper_##name
+#define LIST_OF_SET(name) KL_HOPPER_##name
+constexpr bool IS_HOPPER = true;
+#endif
 
 extern __shared__ __align__(128) unsigned char dynamic_shared[];
 
@@ -21,7 +32,7 @@ DEVICE int uniform_warp() {
     return __shfl_sync(~0U, KL_WARP, 0);
 }
 
-// ---- Barriers and copies ----
+// ---- Barriers ----
 
 DEVICE void sync_threads(int barrier, int threads) {
     PTX("bar.sync %0, %1;", "r"(barrier), "r"(threads));
@@ -32,115 +43,9 @@ DEVICE void signal_threads(int barrier, int threads) {
     PTX("bar.arrive %0, %1;", "r"(barrier), "r"(threads));
 }
 
-DEVICE void sync_cluster() {
-    PTX("barrier.cluster.arrive; barrier.cluster.wait;");
-}
-
-// Orders this thread's shared-memory accesses before those of the copy engine and of wgmma.
-DEVICE void proxy_fence() {
-    PTX("fence.proxy.async.shared::cta;");
-}
-
-DEVICE void barrier_init(uint32_t barrier, int arrivals) {
-    PTX("mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;",
-        "r"(barrier), "r"(arrivals));
-}
-
-DEVICE void barrier_expect(uint32_t barrier, int bytes) {
-    PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(barrier), "r"(bytes));
-}
-
 DEVICE void barrier_arrive(uint32_t barrier) {
-    PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(barrier));
+    PTX("mbarrier.arrive.shared.b64 _, [%0];", "r"(barrier));
 }
-
-// At the same barrier of another block of the cluster.
-DEVICE void barrier_arrive_in(int block, uint32_t barrier) {
-    PTX("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, "
-        "[a];}",
-        "r"(barrier), "r"(block));
-}
-
-DEVICE void barrier_wait(uint32_t barrier, int phase) {
-    PTX("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}",
-        "r"(barrier), "r"(phase));
-}
-
-DEVICE uint64_t cache_policy(bool read_once) {
-    uint64_t once, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    return read_once ? once : normal;
-}
-
-DEVICE void bulk_copy(uint32_t to, const void *from, int bytes, uint32_t barrier, uint64_t policy) {
-    PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], %4;",
-        "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy));
-}
-
-// To the same place and barrier in each block of the cluster that has a bit in `blocks`.
-DEVICE void bulk_multicast(uint32_t to, const void *from, int bytes, uint32_t barrier,
-                           uint16_t blocks, uint64_t policy) {
-    PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;",
-        "r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(blocks), "l"(policy));
-}
-
-DEVICE void prefetch_l2(const void *from, int bytes) {
-    PTX("cp.async.bulk.prefetch.L2.global [%0], %1;", "l"(from), "r"(bytes));
-}
-
-// Stages of dynamic shared memory that some warps fill and others drain, each in its own Ring.
-struct Ring {
-    static constexpr int MAX_STAGES = 32, SPARE_OFFSET = 16 * MAX_STAGES; // in the header
-    uint32_t base = shared_address(dynamic_shared);
-    int stages, stage_bytes, slot = 0, phase = 0;
-
-    DEVICE Ring(int stages, int stage_bytes) : stages(stages), stage_bytes(stage_bytes) {
-    }
-    DEVICE int offset() const {
-        return KL_GPU_RING_HEADER + slot * stage_bytes;
-    }
-    DEVICE uint32_t data() const {
-        return base + offset();
-    }
-    DEVICE uint32_t filled() const {
-        return base + 8 * slot;
-    }
-    DEVICE uint32_t drained() const {
-        return filled() + 8 * MAX_STAGES;
-    }
-    // The whole block calls this, and synchronizes before it goes on.
-    DEVICE void init(int filling_warps, int draining_warps) const {
-        if (KL_THREAD >= stages) return;
-        barrier_init(filled() + 8 * KL_THREAD, filling_warps);
-        barrier_init(drained() + 8 * KL_THREAD, draining_warps);
-    }
-    DEVICE void advance() {
-        if (++slot == stages) slot = 0, phase ^= 1;
-    }
-    // `count` is at most the number of stages.
-    DEVICE void advance_by(int count) {
-        slot += count;
-        if (slot >= stages) slot -= stages, phase ^= 1;
-    }
-    DEVICE void wait_until_filled() const {
-        barrier_wait(filled(), phase);
-    }
-    DEVICE void begin_fill(int bytes) const {
-        barrier_wait(drained(), phase ^ 1);
-        if (KL_LANE == 0) barrier_expect(filled(), bytes);
-        __syncwarp();
-    }
-    // For a stage that was read or patched by ordinary accesses, which the refill could overtake
-    // without the fence.
-    DEVICE void release() const {
-        proxy_fence();
-        __syncwarp();
-        if (KL_LANE == 0) barrier_arrive(drained());
-    }
-};
 
 // ---- Fragments ----
 
@@ -178,6 +83,12 @@ DEVICE uint4 load_transposed_matrices(uint32_t at) {
 // Makes the compiler have the fragment ready here.
 DEVICE void pin(uint4 &fragment) {
     asm volatile("" : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w));
+}
+
+// Stops the compiler from moving uses of the sums across a wait for wgmma.
+template <int COUNT>
+DEVICE void pin(float (&sums)[COUNT]) {
+    FOR_UNROLLED (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 DEVICE uint32_t transpose_matrix(uint32_t fragment) {

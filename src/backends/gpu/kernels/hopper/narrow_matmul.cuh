@@ -168,6 +168,7 @@ DEVICE void narrow_matmul(const kl_matmul_arguments &p) {
 #define NARROW_KERNEL(type, Types, chunk, groups)                                                  \
     extern "C" __global__ void __maxnreg__((Types::SHRUNK ? 80 : 64) + 16 * groups +               \
                                            (groups > 2 ? 16 : 0))                                  \
-        hopper_narrow_##type##_##chunk##_##groups(const __grid_constant__ kl_matmul_arguments p) { \
+        IN_SET(narrow_##type##_##chunk##_##groups)(                                                \
+            const __grid_constant__ kl_matmul_arguments p) {                                       \
         narrow_matmul<Types, chunk, groups>(p);                                                    \
     }

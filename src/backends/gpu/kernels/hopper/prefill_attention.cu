@@ -1,9 +1,23 @@
-// `hopper` attention for segments of several rows, on wgmma. Grid (KV heads * passes, query tiles).
-// Two warpgroups take 64 queries each, and the first warp of a third feeds the ring, which the
-// queries follow in shared memory. Registers hold 128 dimensions of the result, so a wider head
-// takes two passes, each in a block of its own.
+// `hopper` attention for segments of several rows. Grid (KV heads * passes * shares, query tiles).
+// A warpgroup takes 64 queries, and one more warp feeds the ring, which the queries follow in
+// shared memory. Registers hold 128 dimensions of the result, so a wider head takes two passes,
+// each in a block of its own.
 #include "backends/gpu/kernels/hopper/attention.cuh"
+#ifdef KL_MMA_SET
+#include "backends/gpu/kernels/hopper/wgmma_by_mma.cuh"
+#else
 #include "backends/gpu/kernels/hopper/wgmma.cuh"
+#endif
+
+// Only Hopper has the shared memory and the registers for two warpgroups in a block.
+constexpr int WARPS = IS_HOPPER ? 8 : 4, QUERIES = 16 * WARPS,
+              SHARES = KL_GPU_TILE_QUERIES / QUERIES;
+
+DEVICE kl_gpu_query_tile share_of(kl_gpu_query_tile tile) {
+    if (SHARES == 1) return tile;
+    const int skipped = blockIdx.x % SHARES * QUERIES;
+    return {tile.first_row, tile.first_query + skipped, min(tile.query_count - skipped, QUERIES)};
+}
 
 template <int HEAD>
 struct PrefillAttention {
@@ -21,9 +35,10 @@ struct PrefillAttention {
     float sums[KL_SPLIT_KEYS / 2] = {}; // a split's scores, and later its weighted values
 
     DEVICE explicit PrefillAttention(const kl_attention_arguments &p)
-        : p(p), tile(p.step.query_tiles[blockIdx.y]), segment(p.step.rows[tile.first_row]),
-          ring(p.stages, SPLIT_BYTES), warp(uniform_warp()), group(p.heads / p.kv_heads),
-          kv_head(blockIdx.x / PASSES), first_dimension(blockIdx.x % PASSES * WIDTH),
+        : p(p), tile(share_of(p.step.query_tiles[blockIdx.y])),
+          segment(p.step.rows[tile.first_row]), ring(p.stages, SPLIT_BYTES), warp(uniform_warp()),
+          group(p.heads / p.kv_heads), kv_head(blockIdx.x / SHARES / PASSES),
+          first_dimension(blockIdx.x / SHARES % PASSES * WIDTH),
           last_position(position_of(tile.query_count - 1)) {
     }
 
@@ -50,6 +65,7 @@ struct PrefillAttention {
             load_split<HEAD>(ring, keys, false, SPLIT_TILES, cache_policy(false));
             load_split<HEAD>(ring, keys, true, SPLIT_TILES, cache_policy(false));
         }
+        end_copies();
     }
 
     // Queries past the tile's last repeat it.
@@ -72,14 +88,15 @@ struct PrefillAttention {
 
     // wgmma reads through the same proxy as the refill writes, so this needs no fence.
     DEVICE void release_stage() {
+        if (!IS_HOPPER) __syncwarp();
         if (KL_LANE == 0) barrier_arrive(ring.drained());
         ring.advance();
     }
 
     DEVICE void score() {
         const uint32_t own_queries = ring.base + queries_offset() + warp / 4 * 8 * GROUP_BYTES;
-        const uint64_t queries = matrix_descriptor(own_queries, 128, GROUP_BYTES);
-        const uint64_t keys = matrix_descriptor(ring.data(), 128, GROUP_BYTES);
+        const auto queries = matrix_descriptor(own_queries, 128, GROUP_BYTES);
+        const auto keys = matrix_descriptor(ring.data(), 128, GROUP_BYTES);
         ring.wait_until_filled();
         wgmma_begin();
         FOR_UNROLLED (int step = 0; step < HEAD / 16; step++) {
@@ -117,9 +134,8 @@ struct PrefillAttention {
     }
 
     DEVICE void sum_values(const uint32_t *weights, const kl_fold *folds) {
-        const uint64_t ones = matrix_descriptor(ring.base + Ring::SPARE_OFFSET, 128, 128);
-        const uint64_t tiles =
-            matrix_descriptor(ring.data() + first_dimension * 16, GROUP_BYTES, 128);
+        const auto ones = matrix_descriptor(ring.base + Ring::SPARE_OFFSET, 128, 128);
+        const auto tiles = matrix_descriptor(ring.data() + first_dimension * 16, GROUP_BYTES, 128);
         float weight_sums[4] = {};
         ring.wait_until_filled();
         pin(weight_sums);
@@ -162,9 +178,9 @@ struct PrefillAttention {
         load_queries();
         for (int split = 0; split <= last_position / KL_SPLIT_KEYS; split++) {
             // The second warpgroup starts late, so that one weighs while the other multiplies.
-            if (split == 0 && warp >= 4) sync_threads(3, 256);
+            if (WARPS > 4 && split == 0 && warp >= 4) sync_threads(3, 256);
             score();
-            if (split == 0 && warp < 4) PTX("bar.arrive 3, 256;");
+            if (WARPS > 4 && split == 0 && warp < 4) signal_threads(3, 256);
             uint32_t weights[KL_SPLIT_KEYS / 4];
             kl_fold folds[2];
             if (split < unmasked_splits) {
@@ -178,15 +194,16 @@ struct PrefillAttention {
     }
 
     DEVICE void run() {
-        ring.init(1, 8);
+        if (SHARES > 1 && tile.query_count <= 0) return;
+        ring.init(1, WARPS);
         if (KL_THREAD < 64)
             ((uint32_t *)(dynamic_shared + Ring::SPARE_OFFSET))[KL_THREAD] = BF16_ONES;
         proxy_fence();
         __syncthreads();
         kl_let_next_kernel_start();
-        if (warp >= 8) {
+        if (warp >= WARPS) {
             give_up_registers();
-            if (warp == 8) feed();
+            if (warp == WARPS) feed();
         } else {
             take_registers();
             attend();
@@ -195,8 +212,8 @@ struct PrefillAttention {
 };
 
 #define PREFILL_KERNEL(head)                                                                       \
-    extern "C" __global__ void __launch_bounds__(384, 1)                                           \
-        hopper_prefill_attention_##head(const __grid_constant__ kl_attention_arguments p) {        \
+    extern "C" __global__ void __launch_bounds__(IS_HOPPER ? 384 : 160, 1)                         \
+        IN_SET(prefill_attention_##head)(const __grid_constant__ kl_attention_arguments p) {       \
         PrefillAttention<head>(p).run();                                                           \
     }
 

@@ -1,7 +1,7 @@
 // One tensor-core step on given operands, to check against its scalar model. A warp for each tile.
 #include "backends/gpu/kernels/hopper/instructions.cuh"
 
-KL_KERNEL(32) hopper_tensor_core(const kl_tensor_core_arguments p) {
+KL_KERNEL(32) IN_SET(tensor_core)(const kl_tensor_core_arguments p) {
     const int row = KL_LANE / 4, pair = KL_LANE % 4;
     const uint32_t *a = p.a + (blockIdx.x * 16 + row) * 8 + pair,
                    *b = p.b + (blockIdx.x * 8 + row) * 8 + pair;

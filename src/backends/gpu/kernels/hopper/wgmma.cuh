@@ -26,12 +26,6 @@ DEVICE void wgmma_end() {
     wgmma_wait<PENDING>();
 }
 
-// Stops the compiler from moving uses of the sums across a wait.
-template <int COUNT>
-DEVICE void pin(float (&sums)[COUNT]) {
-    FOR_UNROLLED (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
-}
-
 // clang-format off
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define LIST8 "%0,%1,%2,%3"

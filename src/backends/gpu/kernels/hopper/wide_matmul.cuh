@@ -4,8 +4,12 @@
 #pragma once
 
 #include "backends/gpu/kernels/hopper/matmul.cuh"
-#include "backends/gpu/kernels/hopper/wgmma.cuh"
 #include "backends/gpu/kernels/variants.h"
+#ifdef KL_MMA_SET
+#include "backends/gpu/kernels/hopper/wgmma_by_mma.cuh"
+#else
+#include "backends/gpu/kernels/hopper/wgmma.cuh"
+#endif
 
 constexpr int PREFETCH_LEAD = 768; // inputs before a tile's end at which its residual is asked for
 
@@ -26,6 +30,7 @@ DEVICE int advance_header(Header &header, uint32_t at, int done) {
 // Every block of a cluster may write to a stage, so each is told.
 DEVICE void release(const kl_matmul_arguments &p, uint32_t drained) {
     const int blocks = Cluster<true>(p.tiling).size;
+    if (!IS_HOPPER) __syncwarp();
     if (KL_LANE < blocks) barrier_arrive_in(KL_LANE, drained);
 }
 
@@ -46,7 +51,7 @@ DEVICE void run_chains(float (&sums)[ROWS / 2], const kl_matmul_arguments &p, Ri
         FOR_UNROLLED (int first = 0; first < ROUND / 16; first += 2 * STEPS) {
             ring.wait_until_filled();
             uint32_t codes = ring.data() + warp * p.tiling.strip_bytes;
-            const uint64_t inputs = matrix_descriptor(ring.data() + stage.inputs_offset, 128, 1024);
+            const auto inputs = matrix_descriptor(ring.data() + stage.inputs_offset, 128, 1024);
             FOR_UNROLLED (int half = 0; half < 2; half++) {
                 uint4 a[STEPS];
                 Types::template with<CHUNK>(dtype, [&](auto type) {
@@ -149,6 +154,6 @@ DEVICE void wide_matmul(const kl_matmul_arguments &p) {
 
 #define WIDE_KERNEL(type, Types, chunk, rows)                                                      \
     extern "C" __global__ void __launch_bounds__(384, 1)                                           \
-        hopper_wide_##type##_##chunk##_##rows(const __grid_constant__ kl_matmul_arguments p) {     \
+        IN_SET(wide_##type##_##chunk##_##rows)(const __grid_constant__ kl_matmul_arguments p) {    \
         wide_matmul<Types, chunk, rows>(p);                                                        \
     }

@@ -1,4 +1,4 @@
 #include "backends/gpu/kernels/hopper/wide_matmul.cuh"
 
 #define KERNEL(...) WIDE_KERNEL(quantized, AnyQuantizedType, __VA_ARGS__)
-KL_WIDE_QUANTIZED_MATMULS(KERNEL)
+LIST_OF_SET(WIDE_QUANTIZED_MATMULS)(KERNEL)
