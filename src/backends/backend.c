@@ -1,4 +1,5 @@
 /* Checks a caller's options and picks the device. */
+#include <assert.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -133,6 +134,7 @@ static keel_status create_expanded(const kl_plan *plan, const kl_backend_setting
         kl_expansion_free(expansion);
         return status;
     }
+    assert(*backend);
     (*backend)->expansion = expansion;
     (*backend)->info.dequantized = expansion->dequantizes;
     return KEEL_OK;

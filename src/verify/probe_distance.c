@@ -80,7 +80,8 @@ static void measure_valid_rows(const float *a, const float *b, size_t count,
         add_to_spread(&changes, change);
     }
     distance->logprob_gap = (float)gap;
-    distance->relative_rms = changes.squares ? (float)sqrt(changes.squares / logits.squares) : 0;
+    distance->relative_rms =
+        changes.squares != 0 ? (float)sqrt(changes.squares / logits.squares) : 0;
 }
 
 static bool have_same_bits(float a, float b) {

@@ -47,6 +47,18 @@ PINNED = {
         "experts": "ff1e9e280cf278fd",
         "hybrid experts": "c98603354382ae8d",
     },
+    "keel-ampere-v1": {
+        "qwen3": "47b1402cc3e12ac2",
+        "qwen2": "940b43822c2a53f4",
+        "llama3": "07802ba8072943f1",
+        "loud": "6e37b1031efa27dc",
+        "mscale": "57b11715411eacee",
+        "all": "1c71053f82bf6df7",
+        "quantized": "26a596b49c8bf4c0",
+        "hybrid": "09a2949bc5c3999d",
+        "experts": "a0aaf8dc38476e59",
+        "hybrid experts": "8e2f6e8d5b628487",
+    },
 }
 # Users store fingerprints, which end in these digests, so they never change.
 DIGESTS = {

@@ -1,5 +1,6 @@
 #include "text/reply/format.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -94,6 +95,7 @@ static keel_status read_tool(kl_tool *tool, const json_t *declared, size_t index
 
 static bool has_tool(const keel_reply_format *format, const char *name) {
     for (size_t i = 0; i < format->tool_count; i++) {
+        assert(format->tools[i].name);
         if (strcmp(format->tools[i].name, name) == 0) return true;
     }
     return false;

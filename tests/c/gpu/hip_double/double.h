@@ -93,7 +93,7 @@ void queue_lock(void);
 void queue_unlock(void);
 
 /* Queues a copy of `item`, or adds it to the graph that the stream is capturing. */
-void queue_work(void *stream, const work *item);
+void queue_work(void *handle, const work *item);
 void queue_drain(void);
 
 /* ---- record.c: which host writes each read of pinned memory came after ---- */

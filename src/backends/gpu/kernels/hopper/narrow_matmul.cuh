@@ -165,9 +165,9 @@ DEVICE void narrow_matmul(const kl_matmul_arguments &p) {
     }
 }
 
+// A block may have 16 warps, which leaves each thread 128 registers.
 #define NARROW_KERNEL(type, Types, chunk, groups)                                                  \
-    extern "C" __global__ void __maxnreg__((Types::SHRUNK ? 80 : 64) + 16 * groups +               \
-                                           (groups > 2 ? 16 : 0))                                  \
+    extern "C" __global__ void __maxnreg__(KL_MIN((Types::SHRUNK ? 80 : 64) + 16 * groups, 128))   \
         IN_SET(narrow_##type##_##chunk##_##groups)(                                                \
             const __grid_constant__ kl_matmul_arguments p) {                                       \
         narrow_matmul<Types, chunk, groups>(p);                                                    \
