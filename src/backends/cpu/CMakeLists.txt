@@ -9,7 +9,7 @@ else()
 endif()
 
 # Only these files may use more than the baseline instruction set; isa.c decides whether they run.
-function(add_kernels name)
+function(keel_add_kernels name)
   target_sources(keel_objects PRIVATE kernels/${name}.c)
   set_source_files_properties(kernels/${name}.c TARGET_DIRECTORY keel_objects
     PROPERTIES COMPILE_OPTIONS "${level};${ARGN}")
@@ -17,9 +17,9 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx512 -mavx512f -mavx512vl -mavx512bw -mfma -mf16c)
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 ${avx512})
-  add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+  keel_add_kernels(avx2 -mavx2 -mfma -mf16c)
+  keel_add_kernels(avx512 ${avx512})
+  keel_add_kernels(avx512_vnni ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  add_kernels(neon -march=armv8.2-a+dotprod)
+  keel_add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

@@ -15,11 +15,11 @@ set(portable_modules
   portable/quantized_matmul
   portable/recurrent
   portable/sample)
-set(tensor_core_files decode_attention embed narrow_floats narrow_quantized prefill_attention
+set(tensor_core_files decode_attention keel_embed narrow_floats narrow_quantized prefill_attention
   tensor_core wide_floats wide_quantized)
 
-# embed(VENDOR MODULE SOURCE TARGET IMAGE COMPILER...)
-macro(embed vendor module source target image)
+# keel_embed(VENDOR MODULE SOURCE TARGET IMAGE COMPILER...)
+macro(keel_embed vendor module source target image)
   set(path ${CMAKE_CURRENT_BINARY_DIR}/${vendor}/${image})
   cmake_path(GET path PARENT_PATH folder)
   file(MAKE_DIRECTORY ${folder})
@@ -49,16 +49,18 @@ if(KEEL_GPU AND CUDAToolkit_FOUND)
   # Cards without machine code here have the driver compile the newest PTX that they can run. From
   # Hopper on that must be compute_90's, since only it waits for a kernel that it overlaps.
   foreach(module ${portable_modules})
-    embed(cuda ${module} ${module} any ${module}.fatbin ${nvcc} -gencode=arch=compute_75,code=compute_75
+    keel_embed(cuda ${module} ${module} any ${module}.fatbin ${nvcc}
+      -gencode=arch=compute_75,code=compute_75
       -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
       -gencode=arch=compute_90,code=compute_90)
   endforeach()
   foreach(file ${tensor_core_files})
-    embed(cuda hopper/${file} hopper/${file} sm_90 hopper/${file}.fatbin ${nvcc}
+    keel_embed(cuda hopper/${file} hopper/${file} sm_90 hopper/${file}.fatbin ${nvcc}
       -gencode=arch=compute_90a,code=sm_90a)
-    embed(cuda mma/${file} hopper/${file} sm_80 mma/${file}.fatbin ${nvcc} -DKL_MMA_SET
+    keel_embed(cuda mma/${file} hopper/${file} sm_80 mma/${file}.fatbin ${nvcc} -DKL_MMA_SET
       -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
   endforeach()
+  set_target_properties(keel_objects PROPERTIES CUDA_KERNELS ON)
   target_sources(keel_objects PRIVATE cuda_driver.c)
   set_source_files_properties(cuda_driver.c TARGET_DIRECTORY keel_objects
     PROPERTIES COMPILE_OPTIONS "-isystem;${CUDAToolkit_BIN_DIR}/../include")
@@ -92,7 +94,7 @@ if(amd_targets AND EXISTS "${lld}")
   endif()
   foreach(target ${amd_targets})
     foreach(module ${portable_modules})
-      embed(hip ${module} ${module} ${target} ${target}/${module}.hsaco ${clang}
+      keel_embed(hip ${module} ${module} ${target} ${target}/${module}.hsaco ${clang}
         --offload-arch=${target})
     endforeach()
   endforeach()
