@@ -2,7 +2,9 @@
 
 MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 CMAKE_FLAGS ?=
+PREFIX ?= /usr/local
 ARM_ANCHOR = start
+DEBIAN_CHECKS = package demo pip test
 ADAPTER = build/llama-adapter.so
 
 VENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/keel/venv
@@ -17,7 +19,8 @@ cmake_build = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) && cmak
 ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_AMD_TARGETS=gfx1151 -DKEEL_SANITIZE=address,undefined
 TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
 
-.PHONY: all bench demo llama-adapter test test-all test-arm mutants lint format clean test-build venv
+.PHONY: all bench demo install package llama-adapter test test-all test-arm test-debian mutants
+.PHONY: lint format clean test-build venv
 .NOTPARALLEL:
 
 all:
@@ -31,6 +34,14 @@ bench: all venv
 demo: all
 	@scripts/demo.sh build/keel "$(MODEL)"
 
+install: all
+	cmake --install build --prefix "$(PREFIX)"
+
+package:
+	@scripts/install-packages.sh build package $(if $(PARTIAL),,amd_compiler)
+	$(call cmake_build,build,-DKEEL_TESTS=OFF)
+	cd build && cpack $(if $(PARTIAL),-D CPACK_KEEL_PARTIAL=ON)
+
 llama-adapter:
 	@scripts/build-llama-adapter.sh "$(LLAMA)" "$(ADAPTER)"
 
@@ -43,7 +54,7 @@ test: test-build venv
 	$(PYTEST) -m "not slow"
 
 test-all: test mutants
-	@scripts/install-packages.sh browser
+	@scripts/install-packages.sh browser package shells
 	@scripts/install-python-packages.sh "$(VENV)" slow
 	$(PYTEST) -m slow
 	KEEL_BUILD=build-asan $(PYTEST) -m "not slow" $(PROGRAM_TESTS)
@@ -52,6 +63,10 @@ test-all: test mutants
 test-arm:
 	@scripts/install-packages.sh build arm python
 	scripts/test-arm.sh "$(MODEL)" "$(ARM_ANCHOR)"
+
+test-debian: package
+	@scripts/install-packages.sh debootstrap
+	scripts/test-debian.sh $(DEBIAN_CHECKS)
 
 mutants: venv
 	@scripts/install-packages.sh build test

@@ -21,12 +21,12 @@ import llguidance
 import numpy as np
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests/python"))
+BUILD = Path(os.environ.get("KEEL_BUILD", ROOT / "build")).resolve()
+sys.path[:0] = [str(ROOT / "tests/python"), str(BUILD / "python")]
 import libkeel  # noqa: E402
 import libkeel_grammar  # noqa: E402
 import vocabularies  # noqa: E402
 
-BUILD = Path(os.environ.get("KEEL_BUILD", ROOT / "build")).resolve()
 ROUNDS = 5
 PROSE = (
     "The harbour pilot boarded at dawn, checked the draught against the tide table, and said "

@@ -18,10 +18,10 @@ from pathlib import Path
 import tokenizers
 
 ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests/python"))
+BUILD = Path(os.environ.get("KEEL_BUILD", ROOT / "build")).resolve()
+sys.path[:0] = [str(ROOT / "tests/python"), str(BUILD / "python")]
 import libkeel  # noqa: E402
 
-BUILD = Path(os.environ.get("KEEL_BUILD", ROOT / "build")).resolve()
 SIZE = 1_000_000
 Encode = Callable[[str], list[int]]
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: install-packages.sh GROUP...
-# Installs what this machine lacks of the groups build, test, arm, browser, lint and python. Where
-# apt cannot do that, it lists what is missing and fails. Anything already there counts, however it was
+# Installs what this machine lacks of each GROUP, which is a check_GROUP function below. Where apt
+# cannot do that, it lists what is missing and fails. Anything already there counts, however it was
 # installed.
 set -euo pipefail
 
@@ -52,6 +52,7 @@ check_build() {
 check_test() {
     need libcmocka-dev pkg-config --exists cmocka
     need openssl command -v openssl
+    need groff-base command -v groff
     check_amd_compiler
     need llvm-19 command -v llvm-objdump-19
 }
@@ -64,6 +65,21 @@ check_arm() {
 check_browser() {
     need chromium command -v chromium
     need chromium-driver command -v chromedriver
+}
+
+check_package() {
+    need dpkg-dev command -v dpkg-shlibdeps
+    need file command -v file
+}
+
+check_debootstrap() {
+    need debootstrap command -v debootstrap
+    need git command -v git
+}
+
+check_shells() {
+    need zsh command -v zsh
+    need fish command -v fish
 }
 
 check_lint() {

@@ -42,7 +42,8 @@ tidy() {
 check clang-format xargs -0 clang-format --dry-run --Werror < <(c_and_cuda)
 check "ruff check" "$bin/ruff" check --quiet
 check "ruff format" "$bin/ruff" format --quiet --check
-check mypy xargs -0 -r "$bin/mypy" < <(sources -name '*.py' -not -path './tests/*')
+check mypy xargs -0 -r "$bin/mypy" < <(sources -name '*.py' -not -path './tests/*' -not -path './python/*')
+check "mypy on the package" "$bin/mypy" --follow-imports=normal python/keel examples/rollout.py
 check clang-tidy tidy
 
 if ((${#failed[@]})); then

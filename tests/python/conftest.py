@@ -1,6 +1,7 @@
 """Fixtures that every Python test may use."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from llama_cpp import LlamaCpp
 from program import write_scripted_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUILD = Path(os.environ.get("KEEL_BUILD", Path(__file__).parents[2] / "build")).resolve()
+sys.path.insert(0, str(BUILD / "python"))  # the Python package, over that build
 
 
 @pytest.fixture(scope="session")
 def build() -> Path:
     """The build folder under test."""
-    return Path(os.environ.get("KEEL_BUILD", Path(__file__).parents[2] / "build")).resolve()
+    return BUILD
 
 
 @pytest.fixture(scope="session")

@@ -3,28 +3,17 @@
 import ctypes
 import json
 import weakref
-from ctypes import byref, c_bool, c_char_p, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 from pathlib import Path
 
 import libkeel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from keel._c import Chat
+
 TEMPLATES = Path(__file__).parents[1] / "templates"
 CONTROL_TOKENS = ["<s>", "</s>", "<|open|>", "<|close|>", "<|system|>", "<|user|>", "<|assistant|>"]
-
-
-class Chat(ctypes.Structure):
-    _fields_ = [
-        ("size", c_size_t),
-        ("messages", c_char_p),
-        ("tools", c_char_p),
-        ("template_arguments", c_char_p),
-        ("omit_generation_prompt", c_bool),
-        ("continue_final_message", c_bool),
-        ("parse_control_tokens", c_bool),
-        ("hoist_system_messages", c_bool),
-    ]
 
 
 def as_json(value) -> bytes | None:
@@ -48,12 +37,12 @@ class ChatTemplate:
     def render(self, messages, **options) -> str:
         chat = make_chat(messages, **options)
         function = self.library.keel_chat_render
-        return libkeel.call_for_text(self.library, function, self.handle, byref(chat))
+        return libkeel.call_for_text(function, self.handle, byref(chat))
 
     def encode(self, messages, **options) -> list[int]:
         chat = make_chat(messages, **options)
         function = self.library.keel_chat_encode
-        return libkeel.call_for_tokens(self.library, function, self.handle, byref(chat))
+        return libkeel.call_for_tokens(function, self.handle, byref(chat))
 
 
 def save_byte_tokenizer(folder: Path) -> PreTrainedTokenizerFast:

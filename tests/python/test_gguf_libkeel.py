@@ -3,7 +3,7 @@
 import ctypes
 import json
 import shutil
-from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_float, c_int32, c_size_t, c_void_p
 
 import gguf
 import gguf_convert
@@ -16,6 +16,8 @@ import vocabularies
 from gguf import GGMLQuantizationType as Type
 from libkeel_chat import ChatTemplate
 from program import user
+
+from keel._c import Options
 
 SLOW = pytest.mark.slow
 
@@ -107,15 +109,6 @@ def test_a_chat_gives_the_prompt_of_its_safetensors(build, shelf, smollm2, tmp_p
 # ---- Exact weights ----
 
 WIDTH, ROWS = 256, 256
-
-
-class Options(ctypes.Structure):
-    _fields_ = [
-        ("size", c_size_t),
-        ("device", c_char_p),
-        ("defaults", ctypes.c_uint8 * 52),
-        ("expand_weights", ctypes.c_bool),
-    ]
 
 
 def write_head_reader(path, blocks, kind):
