@@ -1,4 +1,4 @@
-/* kl_reference_sample, one block for each readout. Both profiles use it. */
+/* kl_reference_sample, one block for each readout. Every profile uses it. */
 #include "backends/gpu/kernels/common.cuh"
 
 enum {
@@ -7,12 +7,16 @@ enum {
     TOKEN_BITS = 22, /* of KL_MAX_VOCABULARY */
     DIGIT_BITS = 11,
     BUCKETS = 1 << DIGIT_BITS,
-    BUCKETS_PER_WARP = BUCKETS / WARPS
+    BUCKETS_PER_WARP = BUCKETS / WARPS,
+    BANDS_PER_OCTAVE = 48, /* the last band then has no mass */
+    MOST_LISTED = 4096
 };
 
 typedef struct sample_shared {
     uint64_t of_warp[WARPS];
     uint32_t low[BUCKETS], high[BUCKETS]; /* 64-bit counters; only 32-bit atomics are quick */
+    uint32_t listed_count;
+    int listed[MOST_LISTED];
 } sample_shared;
 
 typedef struct candidates {
@@ -120,38 +124,88 @@ KL_INLINE uint64_t bucket_total(const sample_shared *shared, int bucket) {
     return (uint64_t)shared->high[bucket] << 32 | shared->low[bucket];
 }
 
-/* Keeps the fewest best candidates whose mass, or else whose number, reaches `needed`. It finds the
- * last one's key a digit at a time. Buckets run from the best digit to the worst. */
-KL_INLINE void keep_best(sample_shared *shared, candidates *set, int by_mass, uint64_t needed) {
-    uint64_t prefix = 0, target = needed - 1;
+KL_INLINE void clear_buckets(sample_shared *shared) {
+    kl_sync_block();
+    for (int bucket = KL_THREAD; bucket < BUCKETS; bucket += THREADS)
+        shared->low[bucket] = shared->high[bucket] = 0;
+    kl_sync_block();
+}
+
+KL_INLINE uint64_t sum_buckets(sample_shared *shared) {
+    kl_sync_block();
+    const int first = 2 * KL_THREAD;
+    return reduce_block(shared, bucket_total(shared, first) + bucket_total(shared, first + 1), 1);
+}
+
+/* As find_warp, for the buckets that have just been summed. */
+KL_INLINE int find_bucket(const sample_shared *shared, uint64_t *target) {
+    int bucket = find_warp(shared, target) * BUCKETS_PER_WARP;
+    for (; *target >= bucket_total(shared, bucket); bucket++)
+        *target -= bucket_total(shared, bucket);
+    return bucket;
+}
+
+/* Bands keep the order of the logits, and spread them more evenly than their first bits do. */
+KL_INLINE int band_of(const candidates *set, float logit) {
+    return (int)fminf((set->top - logit) * set->scale * BANDS_PER_OCTAVE, BUCKETS - 1);
+}
+
+/* Gives the number of tokens in a band. If there is room for them, they are now listed. */
+KL_INLINE uint32_t list_band(sample_shared *shared, const candidates *set, int band) {
+    if (KL_THREAD == 0) shared->listed_count = 0;
+    kl_sync_block();
+    FOR_EACH_TOKEN(set, {
+        const uint32_t place =
+            band_of(set, logit) == band ? kl_atomic_add(&shared->listed_count, 1) : ~0U;
+        if (place < MOST_LISTED) shared->listed[place] = token;
+    })
+    kl_sync_block();
+    return shared->listed_count;
+}
+
+/* The key of the token at which a band's running mass, or else its count, passes `target`. It is
+ * found a digit at a time. Buckets run from the best digit to the worst. */
+KL_INLINE uint64_t find_key(sample_shared *shared, const candidates *set, int by_mass, int band,
+                            uint64_t target) {
+    const int count = (int)list_band(shared, set, band), is_listed = count <= MOST_LISTED;
+    uint64_t prefix = 0;
     for (int shift = 4 * DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
-        kl_sync_block();
-        for (int bucket = KL_THREAD; bucket < BUCKETS; bucket += THREADS) {
-            shared->low[bucket] = shared->high[bucket] = 0;
-        }
-        kl_sync_block();
-        FOR_EACH_TOKEN(set, {
+        clear_buckets(shared);
+        for (int i = KL_THREAD; i < (is_listed ? count : set->vocabulary); i += THREADS) {
+            const int token = is_listed ? shared->listed[i] : i;
+            const float logit = masked(set->logits[token], mask_from(set, token));
             const uint64_t digits = key_of(logit, token) >> shift;
-            if (digits >> DIGIT_BITS == prefix) {
-                add_to_bucket(shared, (int)(~digits % BUCKETS),
-                              by_mass ? mass_of(set, logit, token) : 1);
-            }
-        })
-        kl_sync_block();
-        reduce_block(shared,
-                     bucket_total(shared, 2 * KL_THREAD) + bucket_total(shared, 2 * KL_THREAD + 1),
-                     1);
-        int bucket = find_warp(shared, &target) * BUCKETS_PER_WARP;
-        for (; target >= bucket_total(shared, bucket); bucket++)
-            target -= bucket_total(shared, bucket);
-        prefix = prefix << DIGIT_BITS | (uint64_t)(BUCKETS - 1 - bucket);
-        /* If all of this bucket is needed, the remaining digits would drop nothing of weight. */
-        if (target + 1 == bucket_total(shared, bucket)) {
-            prefix <<= shift;
-            break;
+            if (digits >> DIGIT_BITS != prefix || band_of(set, logit) != band) continue;
+            add_to_bucket(shared, (int)(~digits % BUCKETS),
+                          by_mass ? mass_of(set, logit, token) : 1);
         }
+        sum_buckets(shared);
+        prefix = prefix << DIGIT_BITS | (uint64_t)(BUCKETS - 1 - find_bucket(shared, &target));
     }
-    set->least_key = KL_MAX(set->least_key, prefix);
+    return prefix;
+}
+
+/* The last band, where most tokens may lie, is not counted but taken to hold enough. */
+KL_INLINE void keep_top_k(sample_shared *shared, candidates *set, int count) {
+    clear_buckets(shared);
+    if (KL_THREAD == 0) shared->low[BUCKETS - 1] = (uint32_t)count;
+    FOR_EACH_TOKEN(set, {
+        const int band = band_of(set, logit);
+        if (band < BUCKETS - 1) kl_atomic_add(&shared->low[band], 1);
+    })
+    sum_buckets(shared);
+    uint64_t target = (uint64_t)count - 1;
+    const int band = find_bucket(shared, &target);
+    set->least_key = find_key(shared, set, 0, band, target);
+}
+
+KL_INLINE void keep_top_p(sample_shared *shared, candidates *set, uint64_t fraction) {
+    clear_buckets(shared);
+    FOR_EACH_TOKEN(set, { add_to_bucket(shared, band_of(set, logit), mass_of(set, logit, token)); })
+    const uint64_t needed = kl_share_of(sum_buckets(shared), fraction);
+    uint64_t target = needed ? needed - 1 : 0;
+    const int band = find_bucket(shared, &target);
+    set->least_key = find_key(shared, set, 1, band, target);
 }
 
 /* Narrows the range of token ids to one warp's part of it, until one token is left. */
@@ -180,11 +234,8 @@ KL_INLINE int draw(sample_shared *shared, candidates *set, const kl_sampling *ho
     set->top = kl_rank_logit(best);
     set->scale = how->scale;
     set->least_mass = how->min_mass;
-    if (how->top_k) keep_best(shared, set, 0, (uint64_t)how->top_k);
-    if (how->top_p != UINT64_MAX) {
-        const uint64_t needed = kl_share_of(total_mass(shared, set), how->top_p);
-        keep_best(shared, set, 1, needed ? needed : 1);
-    }
+    if (how->top_k) keep_top_k(shared, set, how->top_k);
+    if (how->top_p != UINT64_MAX) keep_top_p(shared, set, how->top_p);
     return pick(shared, set, how->random);
 }
 
