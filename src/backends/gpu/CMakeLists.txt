@@ -15,7 +15,7 @@ set(portable_modules
   portable/quantized_matmul
   portable/recurrent
   portable/sample)
-set(tensor_core_files decode_attention keel_embed narrow_floats narrow_quantized prefill_attention
+set(tensor_core_files decode_attention embed narrow_floats narrow_quantized prefill_attention
   tensor_core wide_floats wide_quantized)
 
 # keel_embed(VENDOR MODULE SOURCE TARGET IMAGE COMPILER...)
