@@ -22,6 +22,12 @@ def box(x: float, y: float, width: float, colour: str, height: float = BAR_HEIGH
     return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="{height}" fill="{colour}"/>'
 
 
+def picture(width: int, height: int, parts: Sequence[str]) -> str:
+    size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
+    return "\n".join([start, box(0, 0, width, "#fff", height), *parts, "</svg>\n"])
+
+
 def pair_of_bars(x: int, y: int, keel: float, peer: float, unit: float) -> Iterator[str]:
     """llama.cpp's bar is `unit` long in every pair, so that Keel's shows the ratio."""
     length = unit * keel / peer
@@ -45,7 +51,7 @@ def draw(rows: dict[str, Rates], figures: Sequence[str], machine: str) -> str:
     width, height = NAMES_WIDTH + len(figures) * PANEL_WIDTH, TOP + len(rows) * ROW_HEIGHT
     ratios = [keel / peer for rates in rows.values() for keel, peer in rates.values()]
     unit = LONGEST_BAR / max(1, *ratios)
-    parts = [box(0, 0, width, "#fff", height), *heading(figures, machine, width)]
+    parts = list(heading(figures, machine, width))
     for row, (name, rates) in enumerate(rows.items()):
         y = TOP + row * ROW_HEIGHT
         lines = textwrap.wrap(name, 25, break_on_hyphens=False)
@@ -54,6 +60,4 @@ def draw(rows: dict[str, Rates], figures: Sequence[str], machine: str) -> str:
         for panel, figure in enumerate(figures):
             if figure in rates:
                 parts += pair_of_bars(NAMES_WIDTH + panel * PANEL_WIDTH, y, *rates[figure], unit)
-    size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif">'
-    return "\n".join([start, *parts, "</svg>\n"])
+    return picture(width, height, parts)

@@ -151,8 +151,8 @@ void receipt_add_runtime(receipt *self, const keel_runtime_info *runtime,
     if (!options) return;
     if (options->expand_weights) receipt_mark_diagnostic(self, "the weights are expanded");
     if (options->enforce_eager) receipt_mark_diagnostic(self, "graphs are off");
-    if (options->gpu_kernels && strcmp(options->gpu_kernels, "auto") != 0)
-        receipt_mark_diagnostic(self, "the GPU's kernels are forced");
+    if (options->gpu_kernels && strcmp(options->gpu_kernels, "mma") == 0)
+        receipt_mark_diagnostic(self, "the mma kernels are forced");
     if (options->disable_prefix_caching) receipt_mark_diagnostic(self, "prefix caching is off");
     if (options->cpu_isa && strcmp(options->cpu_isa, "scalar") == 0) {
         receipt_mark_diagnostic(self, "vector kernels are off");
