@@ -7,7 +7,7 @@ from cpu_chart import FAINT, KEEL, MARGIN, PEER, box, picture, text
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 COLOURS = {"Keel": KEEL, "baseline": "#d1802b", "llama.cpp": PEER, "limit": "#dde2e7"}
-NAMES_WIDTH, PANEL_WIDTH, LONGEST_BAR, TOP, BAR_STEP, GAP = 150, 138, 76, 86, 14, 12
+NAMES_WIDTH, PANEL_WIDTH, LONGEST_BAR, TOP, BAR_STEP, GAP = 165, 138, 76, 86, 14, 12
 
 Rates = dict[str, list[int]]  # by engine, one for each figure; 0 where the table has none
 
