@@ -273,15 +273,16 @@ static void multiply_many_rows(const kl_matmul_block *block, kl_matmul_scratch *
             tile work = tile_at(block, scratch, panel, column);
             fetch_meanwhile(&work, run_after(block, scratch, panel, column).weights, rows,
                             weight->dtype);
+            const bool is_last = column + work.columns == weight->columns;
+            const int32_t output = block->first_output + panel * PANEL;
             widen_run(scratch->widened, &work, weight->dtype);
             work.weights = (const unsigned char *)scratch->widened;
             for (int32_t row = 0, height; row < rows; row += height) {
                 height = next_tile_height(rows - row);
+                if (is_last) fetch_results(block, output, block->first_row + row, height);
                 widened_tile(&work, height);
-                if (column + work.columns == weight->columns) {
-                    finish_tile(block, work.totals, block->first_output + panel * PANEL,
-                                block->first_row + row, height);
-                }
+                if (is_last)
+                    finish_tile(block, work.totals, output, block->first_row + row, height);
                 move_down(&work, height);
             }
         }

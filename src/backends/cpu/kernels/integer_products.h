@@ -155,13 +155,13 @@ SPECIALIZED void store_quads(unsigned char *out, const vec *levels, kl_quantizat
     memcpy(out, parts, sizeof parts);
 }
 
-static void stage_levels(const kl_staged_rows *staged, int32_t row, const kl_op *op,
-                         const float *in) {
-    const kl_quantization form = *kl_dtype_quantization(op->weight->dtype);
+SPECIALIZED void stage_form(const kl_staged_rows *staged, int32_t row, const kl_op *op,
+                            const float *in, kl_quantization form) {
     const int32_t stretch = stretch_of(form), columns = op->weight->columns;
     for (int32_t column = 0; column < columns; column += SLICE) {
         unsigned char *out = staged_slices(staged, row, column, form);
         staged_slice *slice = (staged_slice *)out;
+        PREFETCH_NEAR(out, RUN_SLICES * staged_slice_bytes(form)); /* the next row's */
         vec levels[SLICE_VECTORS];
         UNROLL
         for (int32_t i = 0; i < SLICE_VECTORS; i++) {
@@ -177,6 +177,17 @@ static void stage_levels(const kl_staged_rows *staged, int32_t row, const kl_op 
                 offset_of_stretch(lane_sums(levels + i * stretch / LANES, stretch), form);
         }
         store_quads(out + offsetof(staged_slice, quads), levels, form);
+    }
+}
+
+static void stage_levels(const kl_staged_rows *staged, int32_t row, const kl_op *op,
+                         const float *in) {
+    switch (op->weight->dtype) {
+#define CASE(name, ...)                                                                            \
+    case KL_##name: stage_form(staged, row, op, in, (kl_quantization){__VA_ARGS__}); break;
+        KL_QUANTIZED_TYPES(CASE)
+#undef CASE
+    default: __builtin_unreachable();
     }
     stage_norm(staged, row, op, in);
 }

@@ -27,6 +27,8 @@ typedef struct span_product {
     vec_bits *levels;              /* room for an unpacked run */
     const unsigned char *upcoming; /* as in a tile */
     size_t upcoming_step;
+    int32_t first_output;
+    bool is_last; /* of its panel */
 } span_product;
 
 /* Some rows times one run of one panel. */
@@ -39,6 +41,8 @@ typedef struct integer_tile {
     /* Weights to fetch from memory meanwhile: `upcoming_step` bytes for each slice. */
     const unsigned char *upcoming;
     size_t upcoming_step;
+    const span_product *finishing; /* if its results are to be fetched too */
+    int32_t row;
 } integer_tile;
 
 /* What the compiler specializes a tile for. */
@@ -176,9 +180,13 @@ SPECIALIZED void unpack_run(vec_bits *out, const integer_tile *work, kl_quantiza
 /* Takes as many tiles of one kind as the rows allow, and gives the number of rows that are left. */
 SPECIALIZED int32_t multiply_tiles(integer_tile *work, int32_t rows, tile_kind kind) {
     for (; rows >= kind.height; rows -= kind.height) {
+        if (kind.is_unpacked && work->finishing)
+            fetch_results(work->finishing->block, work->finishing->first_output, work->row,
+                          kind.height);
         multiply_tile(*work, kind);
         work->inputs += (size_t)kind.height * RUN_SLICES * staged_slice_bytes(kind.form);
         work->totals += kind.height * PANEL;
+        work->row += kind.height;
         work->upcoming += RUN_SLICES * work->upcoming_step;
     }
     return rows;
@@ -224,6 +232,8 @@ SPECIALIZED void multiply_span(span_product span, kl_quantization form) {
             .totals = span.totals,
             .upcoming = span.upcoming + done / KL_MATMUL_RUN * run_bytes(form),
             .upcoming_step = span.upcoming_step,
+            .finishing = span.is_last && !done ? &span : NULL,
+            .row = block->first_row,
             .slices = KL_MIN(KL_MATMUL_RUN, span.columns - done) / SLICE};
         multiply_run(work, block->row_count, span.levels, form);
     }
@@ -296,11 +306,11 @@ static void multiply_quantized(const kl_matmul_block *block, kl_matmul_scratch *
         work.columns = KL_MIN(SPAN, weight->columns - work.column);
         work.totals = scratch->totals + place.panel * rows * PANEL;
         work.upcoming = grid.is_by_panel ? weights + ahead : weights_at(&grid, next);
+        work.first_output = block->first_output + place.panel * PANEL;
+        work.is_last = place.span + 1 == grid.spans;
         MULTIPLY_SPAN[weight->dtype](&work);
-        if (place.span + 1 == grid.spans) {
-            finish_tile(block, work.totals, block->first_output + place.panel * PANEL,
-                        block->first_row, rows);
-        }
+        if (work.is_last)
+            finish_tile(block, work.totals, work.first_output, block->first_row, rows);
     }
 }
 
