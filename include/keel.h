@@ -493,6 +493,14 @@ typedef struct keel_request_options {
     /* Its grammar takes the place of `grammar`, which must be NULL, and stop strings then pass over
      * the reply's thinking. May be NULL, and may be destroyed once the request is submitted. */
     const keel_reply_format *reply_format;
+
+    /* Tokens that the one choice has generated in an earlier request with the same options. It goes
+     * on as it would have: they count for max_tokens, penalties, stop strings and the grammar. */
+    const int32_t *resume_token_ids;
+    size_t resume_token_count;
+    int32_t first_choice; /* choice i draws the tokens of choice first_choice + i */
+    bool score_resumed;   /* as prompt_logprobs does too; the prefix cache cannot serve such rows */
+    uint8_t reserved_2[3];
 } keel_request_options;
 
 /* Fills the first `size` bytes of `options`, which is `sizeof *options`, with one choice that runs
@@ -507,7 +515,8 @@ KEEL_API keel_status keel_engine_submit(keel_engine *engine, const keel_request_
 typedef enum keel_event_kind {
     KEEL_EVENT_PROMPT = 0, /* a scored prompt token; all of these come first, once a request */
     KEEL_EVENT_TOKEN = 1,  /* a generated token, the one that stops its choice included */
-    KEEL_EVENT_FINISH = 2  /* the last event of a choice */
+    KEEL_EVENT_FINISH = 2, /* the last event of a choice */
+    KEEL_EVENT_RESUMED = 3 /* one of resume_token_ids, with the text that it gave the first time */
 } keel_event_kind;
 
 typedef enum keel_finish_reason {

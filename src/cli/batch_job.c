@@ -117,7 +117,9 @@ bool batch_read_line(const input_line *line, batch_line *read, openai_error *err
 static bool submit(batch_job *job, const openai_service *service, const batch_line *read,
                    waker *wake, openai_error *error) {
     job->call = openai_call_create(service, read->route, read->body, error);
-    return job->call && openai_call_submit(job->call, waker_notify, wake, error);
+    if (!job->call) return false;
+    openai_call_decline_stream(job->call);
+    return openai_call_submit(job->call, waker_notify, wake, error);
 }
 
 static void end_call(batch_job *job) {

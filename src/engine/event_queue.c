@@ -40,7 +40,8 @@ keel_status kl_event_queue_init(kl_event_queue *queue, const keel_request_option
     };
     const keel_event usual = {.text_length = USUAL_TEXT_LENGTH, .top_count = options->top_logprobs};
     const size_t events = (size_t)(options->n * KL_MIN(options->max_tokens, RESERVED_TOKENS)) +
-                          (options->prompt_logprobs ? options->prompt_count : 0);
+                          (options->prompt_logprobs ? options->prompt_count : 0) +
+                          options->resume_token_count;
     const size_t bytes = events * layout_of(queue, &usual).end;
     const bool reserved = queue->finishes && kl_buffer_reserve(&queue->written, bytes) &&
                           kl_buffer_reserve(&queue->taken, bytes);

@@ -12,6 +12,65 @@
 
 _Static_assert((int)KEEL_MAX_TOP_LOGPROBS == (int)KL_MAX_TOP_TOKENS, "a sample holds the top list");
 
+/* ---- A choice's tokens ---- */
+
+static const int32_t *find_token(const int32_t *tokens, size_t count, int32_t token) {
+    for (size_t i = 0; i < count; i++) {
+        if (tokens[i] == token) return &tokens[i];
+    }
+    return NULL;
+}
+
+static bool is_eos(const kl_request_setting *setting, int32_t token) {
+    const keel_model_info *info = keel_model_get_info(setting->model);
+    return token == setting->tokenizer_eos ||
+           find_token(info->eos_tokens, info->eos_token_count, token);
+}
+
+static keel_event token_event(const kl_choice *choice, keel_event_kind kind, int32_t token,
+                              int32_t position) {
+    return (keel_event){
+        .kind = kind,
+        .choice = choice->index,
+        .text = "",
+        .token = token,
+        .position = position,
+        .stop_token = -1,
+        .cached_tokens = choice->request->cached_tokens,
+    };
+}
+
+/* Gives the event its text, of which a token that stops the choice has none. */
+static kl_ending spell_token(kl_choice *choice, keel_event *event) {
+    const keel_request *request = choice->request;
+    const int32_t *stop_token =
+        find_token(request->stop_tokens, request->options.stop_token_count, event->token);
+    if (stop_token || (!request->options.ignore_eos && is_eos(request->setting, event->token))) {
+        return (kl_ending){.reason = KEEL_FINISH_STOP, .stop_token = stop_token};
+    }
+    const kl_text_piece piece = kl_text_stream_push(choice->text, event->token);
+    event->text = piece.text;
+    event->text_length = piece.length;
+    return (kl_ending){.reason = piece.stop ? KEEL_FINISH_STOP : KEEL_FINISH_NONE,
+                       .stop_string = piece.stop};
+}
+
+static kl_ending append_token(kl_choice *choice, keel_event *event) {
+    kl_sequence *sequence = &choice->sequence;
+    keel_matcher *matcher = choice->constraint.matcher;
+    if (matcher && keel_matcher_accept(matcher, event->token, &choice->request->error) != KEEL_OK) {
+        return (kl_ending){.reason = KEEL_FINISH_ERROR};
+    }
+    sequence->tokens[sequence->length++] = event->token;
+    kl_edit_list_add_output(&choice->edits, event->token);
+    const kl_ending ending = spell_token(choice, event);
+    if (ending.reason != KEEL_FINISH_NONE) return ending;
+    if (kl_constraint_is_exhausted(&choice->constraint))
+        return (kl_ending){.reason = KEEL_FINISH_STOP};
+    const bool is_full = sequence->length == sequence->max_length;
+    return (kl_ending){.reason = is_full ? KEEL_FINISH_LENGTH : KEEL_FINISH_NONE};
+}
+
 /* ---- Creating and freeing ---- */
 
 static void free_request(keel_request *request) {
@@ -108,15 +167,11 @@ static keel_status init_sequence(kl_choice *choice, keel_error *error) {
     return KEEL_OK;
 }
 
-static keel_status init_choice(keel_request *request, int32_t index, keel_error *error) {
+static keel_status start_text(kl_choice *choice, keel_error *error) {
+    const keel_request *request = choice->request;
     const keel_request_options *options = &request->options;
-    kl_choice *choice = &request->choices[index];
-    choice->request = request;
-    choice->index = index;
-    choice->mask_job = (kl_mask_job){.constraint = &choice->constraint, .owner = choice};
-    KL_TRY(kl_constraint_init(&choice->constraint, request->setting, options, error));
-    KL_TRY(init_sequence(choice, error));
-    KL_TRY(kl_edit_list_init(&choice->edits, options, request->setting->vocabulary, error));
+    kl_text_stream_destroy(choice->text);
+    choice->text = NULL;
     const kl_text_stream_options text = {
         .tokenizer = request->setting->tokenizer,
         .prompt = choice->sequence.tokens,
@@ -128,6 +183,56 @@ static keel_status init_choice(keel_request *request, int32_t index, keel_error 
         .thinking = options->reply_format ? options->reply_format->thinking : KL_THINKING_NONE,
     };
     return kl_text_stream_create(&text, &choice->text, error);
+}
+
+static keel_status resume_token(kl_choice *choice, size_t index, keel_error *error) {
+    keel_request *request = choice->request;
+    kl_sequence *sequence = &choice->sequence;
+    if (sequence->length == sequence->max_length) {
+        return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "resume_token_ids",
+                             "resume_token_ids has %zu tokens, but the choice ends after %zu",
+                             request->options.resume_token_count, index);
+    }
+    keel_event event = token_event(choice, KEEL_EVENT_RESUMED,
+                                   request->options.resume_token_ids[index], sequence->length);
+    const kl_ending ending = append_token(choice, &event);
+    if (ending.reason == KEEL_FINISH_ERROR) {
+        return KL_FAIL_FIELD(error, request->error.status, "resume_token_ids",
+                             "resume_token_ids[%zu]: %s", index, request->error.message);
+    }
+    if (ending.reason != KEEL_FINISH_NONE) {
+        choice->foregone_ending = ending;
+        sequence->max_length = sequence->length;
+    }
+    if (request->options.score_resumed) return KEEL_OK;
+    sequence->next_wanted++;
+    return kl_event_queue_push(&request->events, &event) ? KEEL_OK : KL_FAIL_MEMORY(error);
+}
+
+/* Takes the tokens as if they had been drawn, so that the scheduler sees a sequence that has been
+ * preempted. Those that are to be scored get their events, and their text again, with their rows.
+ */
+static keel_status resume(kl_choice *choice, keel_error *error) {
+    const keel_request_options *options = &choice->request->options;
+    kl_constraint *constraint = &choice->constraint;
+    for (size_t i = 0; i < options->resume_token_count; i++) KL_TRY(resume_token(choice, i, error));
+    if (options->score_resumed) KL_TRY(start_text(choice, error));
+    if (!constraint->matcher) return KEEL_OK;
+    return keel_matcher_get_mask(constraint->matcher, &constraint->mask, error);
+}
+
+static keel_status init_choice(keel_request *request, int32_t index, keel_error *error) {
+    const keel_request_options *options = &request->options;
+    kl_choice *choice = &request->choices[index];
+    choice->request = request;
+    choice->index = index;
+    choice->mask_job = (kl_mask_job){.constraint = &choice->constraint, .owner = choice};
+    choice->foregone_ending.reason = KEEL_FINISH_LENGTH;
+    KL_TRY(kl_constraint_init(&choice->constraint, request->setting, options, error));
+    KL_TRY(init_sequence(choice, error));
+    KL_TRY(kl_edit_list_init(&choice->edits, options, request->setting->vocabulary, error));
+    KL_TRY(start_text(choice, error));
+    return options->resume_token_count ? resume(choice, error) : KEEL_OK;
 }
 
 static keel_status init_request(keel_request *request, keel_error *error) {
@@ -177,52 +282,13 @@ bool kl_choice_wants_row(const kl_choice *choice, int32_t position, kl_readout *
                                           .top_count = request->options.top_logprobs};
     } else {
         readout->sampling = request->drawing;
-        readout->sampling.random =
-            kl_random_draw(request->options.seed, choice->index, position + 1);
+        readout->sampling.random = kl_random_draw(
+            request->options.seed, request->options.first_choice + choice->index, position + 1);
         readout->sampling.edit_count = choice->edits.count;
         readout->edits = choice->edits.edits;
         readout->mask = choice->constraint.mask;
     }
     return true;
-}
-
-static const int32_t *find_token(const int32_t *tokens, size_t count, int32_t token) {
-    for (size_t i = 0; i < count; i++) {
-        if (tokens[i] == token) return &tokens[i];
-    }
-    return NULL;
-}
-
-static bool is_eos(const kl_request_setting *setting, int32_t token) {
-    const keel_model_info *info = keel_model_get_info(setting->model);
-    return token == setting->tokenizer_eos ||
-           find_token(info->eos_tokens, info->eos_token_count, token);
-}
-
-/* Gives the event its text, of which a token that stops the choice has none. */
-static kl_ending append_token(kl_choice *choice, keel_event *event) {
-    keel_request *request = choice->request;
-    kl_sequence *sequence = &choice->sequence;
-    const int32_t token = event->token;
-    sequence->tokens[sequence->length++] = token;
-    kl_edit_list_add_output(&choice->edits, token);
-    const int32_t *stop_token =
-        find_token(request->stop_tokens, request->options.stop_token_count, token);
-    if (stop_token || (!request->options.ignore_eos && is_eos(request->setting, token))) {
-        return (kl_ending){.reason = KEEL_FINISH_STOP, .stop_token = stop_token};
-    }
-    const kl_text_piece piece = kl_text_stream_push(choice->text, token);
-    event->text = piece.text;
-    event->text_length = piece.length;
-    if (piece.stop) return (kl_ending){.reason = KEEL_FINISH_STOP, .stop_string = piece.stop};
-    keel_matcher *matcher = choice->constraint.matcher;
-    if (matcher && keel_matcher_accept(matcher, token, &request->error) != KEEL_OK) {
-        return (kl_ending){.reason = KEEL_FINISH_ERROR};
-    }
-    if (kl_constraint_is_exhausted(&choice->constraint))
-        return (kl_ending){.reason = KEEL_FINISH_STOP};
-    const bool is_full = sequence->length == sequence->max_length;
-    return (kl_ending){.reason = is_full ? KEEL_FINISH_LENGTH : KEEL_FINISH_NONE};
 }
 
 /* `top` is where the event's top tokens go. */
@@ -263,15 +329,12 @@ kl_ending kl_choice_take_readout(kl_choice *choice, const kl_readout *readout) {
         return (kl_ending){.reason = KEEL_FINISH_ERROR};
     }
     const bool drawn = readout->sampling.token == KL_DRAW_TOKEN;
-    keel_event event = {
-        .kind = drawn ? KEEL_EVENT_TOKEN : KEEL_EVENT_PROMPT,
-        .choice = choice->index,
-        .text = "",
-        .token = readout->sample->token,
-        .position = position,
-        .stop_token = -1,
-        .cached_tokens = request->cached_tokens,
-    };
+    const keel_event_kind kind = drawn ? KEEL_EVENT_TOKEN
+                                 : (size_t)position < request->options.prompt_count
+                                     ? KEEL_EVENT_PROMPT
+                                     : KEEL_EVENT_RESUMED;
+    keel_event event = token_event(choice, kind, readout->sample->token, position);
+    if (kind == KEEL_EVENT_RESUMED) spell_token(choice, &event);
     keel_token_logprob top[KL_MAX_TOP_TOKENS];
     describe_row(&event, top, request, readout);
     const kl_ending ending = drawn ? append_token(choice, &event) : (kl_ending){0};

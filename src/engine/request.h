@@ -10,6 +10,13 @@
 #include "ops/step.h"
 #include "text/text_stream.h"
 
+/* Why a choice ends. */
+typedef struct kl_ending {
+    keel_finish_reason reason; /* KEEL_FINISH_NONE if it goes on */
+    const char *stop_string;
+    const int32_t *stop_token; /* an entry of stop_token_ids, or NULL */
+} kl_ending;
+
 typedef struct kl_choice {
     kl_sequence sequence; /* first, so that a chunk's sequence leads back here */
     keel_request *request;
@@ -20,6 +27,7 @@ typedef struct kl_choice {
     kl_text_stream *text;
     int32_t last_readout; /* its place among those of the step that was prepared last */
     bool finished;
+    kl_ending foregone_ending; /* if it has no token to draw */
     /* What was held back at the finish: part of a stop string, a cut character and a NUL. */
     char last_text[KEEL_MAX_STRING_BYTES + 16];
 } kl_choice;
@@ -75,13 +83,6 @@ static inline bool kl_choice_needs_host(const kl_choice *choice) {
 
 /* Fills in the sampling, edits and mask for the row at `position`. False if it needs no readout. */
 bool kl_choice_wants_row(const kl_choice *choice, int32_t position, kl_readout *readout);
-
-/* Why a choice ends. */
-typedef struct kl_ending {
-    keel_finish_reason reason; /* KEEL_FINISH_NONE if it goes on */
-    const char *stop_string;
-    const int32_t *stop_token; /* an entry of stop_token_ids, or NULL */
-} kl_ending;
 
 /* Turns the choice's next readout into an event, and appends the token if it was drawn. If this
  * gives KEEL_FINISH_ERROR, the request's `error` says why. After a token that is not the last, a

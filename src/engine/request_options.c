@@ -51,6 +51,7 @@ static keel_status check_counts(const keel_request_options *options, keel_error 
     } counts[] = {
         {"max_tokens", options->max_tokens, 0, INT32_MAX},
         {"n", options->n, 1, KEEL_MAX_CHOICES},
+        {"first_choice", options->first_choice, 0, KEEL_MAX_CHOICES - 1},
         {"top_k", options->top_k, 0, INT32_MAX},
         {"top_logprobs", options->top_logprobs, 0, KEEL_MAX_TOP_LOGPROBS},
     };
@@ -179,6 +180,15 @@ static keel_status check_stops(const kl_request_setting *setting,
                         options->stop_token_count, KEEL_MAX_STOP_TOKENS, error);
 }
 
+/* Whether the choice can have given these tokens shows only as it takes them. */
+static keel_status check_resumed(const kl_request_setting *setting,
+                                 const keel_request_options *options, keel_error *error) {
+    if (options->resume_token_count && options->n != 1)
+        return REFUSE("resume_token_ids", "resume_token_ids are one choice's, so n must be 1");
+    return check_tokens(setting, "resume_token_ids", options->resume_token_ids,
+                        options->resume_token_count, (size_t)setting->max_model_len, error);
+}
+
 static keel_status check_embedding(const keel_model_info *model,
                                    const keel_request_options *options, keel_error *error) {
     if (!options->embedding) {
@@ -215,6 +225,7 @@ keel_status kl_read_request_options(const kl_request_setting *setting,
     KL_TRY(check_sampling(options, error));
     KL_TRY(check_bias(setting, options, error));
     KL_TRY(check_stops(setting, options, error));
+    KL_TRY(check_resumed(setting, options, error));
     if (options->cache_salt) KL_TRY(check_length("cache_salt", options->cache_salt, error));
     const keel_model_info *model = keel_model_get_info(setting->model);
     KL_TRY(check_embedding(model, options, error));
@@ -223,6 +234,7 @@ keel_status kl_read_request_options(const kl_request_setting *setting,
     const int32_t room =
         options->embedding ? 0 : setting->max_model_len - (int32_t)options->prompt_count;
     options->max_tokens = KL_MIN(options->max_tokens, room);
+    options->score_resumed |= options->prompt_logprobs;
     options->top_logprobs = KL_MIN(options->top_logprobs, setting->vocabulary);
     return KEEL_OK;
 }

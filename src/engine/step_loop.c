@@ -165,12 +165,12 @@ static void take_masks(kl_step_loop *loop) {
 /* ---- Preparing a step ---- */
 
 /* A request's cache hit is that of its first chunk. What its choices take from each other, or get
- * back after a preemption, does not count. */
+ * back after a preemption, does not count, and nor do resumed tokens. */
 static void note_start(kl_step_loop *loop, keel_request *request, int32_t cached_tokens) {
     request->started = true;
-    request->cached_tokens = cached_tokens;
+    request->cached_tokens = KL_MIN(cached_tokens, (int32_t)request->options.prompt_count);
     loop->counts.prompt_tokens += request->options.prompt_count;
-    loop->counts.cached_tokens += (uint64_t)cached_tokens;
+    loop->counts.cached_tokens += (uint64_t)request->cached_tokens;
 }
 
 static void add_row(kl_step_loop *loop, kl_choice *choice, int32_t position) {
@@ -252,7 +252,7 @@ static void deliver_chunk(kl_step_loop *loop, kl_chunk *chunk, const kl_readout 
     loop->counts.generated_tokens += (uint64_t)(sequence->length - length_before);
     kl_scheduler_commit(&loop->scheduler, chunk);
     /* Only a request that generates nothing is computed to its very end. */
-    if (sequence->computed == sequence->max_length) ending.reason = KEEL_FINISH_LENGTH;
+    if (sequence->computed == sequence->max_length) ending = choice->foregone_ending;
     if (ending.reason != KEEL_FINISH_NONE) {
         end_choice(loop, choice, ending);
     } else if (choice->constraint.matcher && sequence->length > length_before) {

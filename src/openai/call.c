@@ -109,6 +109,10 @@ bool openai_call_wants_stream(const openai_call *call) {
     return call->request.stream;
 }
 
+void openai_call_decline_stream(openai_call *call) {
+    call->request.stream = false;
+}
+
 size_t openai_call_choice_count(const openai_call *call) {
     return call->choice_count;
 }
@@ -142,6 +146,7 @@ bool openai_call_submit(openai_call *call, void (*notify)(void *argument), void 
     keel_request_options options = call->request.options;
     options.notify = notify;
     options.notify_argument = argument;
+    options.score_resumed = options.logits_hash || (options.logprobs && !call->request.stream);
     for (size_t i = 0; i < call->request.prompt_count; i++) {
         reply_prompt *prompt = &call->prompts[i];
         options.prompt = ids_in(&prompt->source->ids);

@@ -142,6 +142,13 @@ static bool read_stop_ids(request *parsed, const field *entry, json_t *value, op
     return true;
 }
 
+static bool read_resumed(request *parsed, const field *entry, json_t *value, openai_error *error) {
+    if (!read_token_ids(value, entry->name, &parsed->resumed_ids, error)) return false;
+    parsed->options.resume_token_ids = ids_in(&parsed->resumed_ids);
+    parsed->options.resume_token_count = id_count(&parsed->resumed_ids);
+    return true;
+}
+
 static bool read_biases(request *parsed, const field *entry, json_t *value, openai_error *error) {
     const char *expected = "an object that maps token ids to numbers from -100 to 100";
     if (!json_is_object(value)) return refuse(error, entry->name, expected);
@@ -251,6 +258,8 @@ static const field fields[] = {
     {"guided_json", BOTH, NULL, 0, 0, 0},
     {"guided_regex", BOTH, NULL, 0, 0, 0},
     {"guided_choice", BOTH, NULL, 0, 0, 0},
+    {"choice_index", BOTH, read_count, AT(choice_index), 0, OPENAI_MAX_CHOICES - 1},
+    {"resume_token_ids", BOTH, read_resumed, 0, 0, 0},
     {"input", EMBEDDINGS, NULL, 0, 0, 0},
     {"dimensions", EMBEDDINGS, read_count, AT(options.embedding_size), 1, FLT_MAX},
     {"encoding_format", EMBEDDINGS, read_encoding, 0, 0, 0},

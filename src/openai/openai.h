@@ -141,8 +141,11 @@ openai_call *openai_call_create(const openai_service *service, openai_route rout
 /* Cancels what still runs. Accepts NULL. */
 void openai_call_destroy(openai_call *call);
 
-/* Whether the body asks for a stream. The caller decides: take chunks or the whole response. */
+/* Whether the body asks for a stream. */
 bool openai_call_wants_stream(const openai_call *call);
+
+/* For a caller that will take the whole response regardless. Call it before submitting. */
+void openai_call_decline_stream(openai_call *call);
 
 /* The sequences that the call gives the engine: its prompts times n. */
 size_t openai_call_choice_count(const openai_call *call);

@@ -121,6 +121,13 @@ static void record_finish(const request *parsed, reply_choice *choice, const kee
     }
 }
 
+void reply_mark_sent(reply_choice *choice) {
+    choice->text.length = choice->ids.length = choice->scores.length = 0;
+    mark_chat_message_sent(&choice->parts);
+    choice->opened = true;
+    choice->closed = choice->finish_reason != KEEL_FINISH_NONE;
+}
+
 bool reply_record(openai_call *call, size_t index, const keel_event *event) {
     const request *parsed = &call->request;
     reply_prompt *prompt = &call->prompts[index];
@@ -137,13 +144,14 @@ bool reply_record(openai_call *call, size_t index, const keel_event *event) {
     }
     reply_choice *choice =
         &call->choices[index * (size_t)parsed->options.n + (size_t)event->choice];
-    if (!choice->heard && !start_choice(parsed, choice, event->choice))
+    if (!choice->heard &&
+        !start_choice(parsed, choice, parsed->options.first_choice + event->choice))
         return fail_for_memory(&call->error);
-    if (event->kind == KEEL_EVENT_TOKEN) {
-        record_token(parsed, choice, event);
-    } else {
+    if (event->kind == KEEL_EVENT_FINISH) {
         record_finish(parsed, choice, event);
         call->unfinished--;
+    } else {
+        record_token(parsed, choice, event);
     }
     if (!parsed->format) {
         buffer_append(&choice->text, event->text, event->text_length);
@@ -151,6 +159,7 @@ bool reply_record(openai_call *call, size_t index, const keel_event *event) {
         return fail_for_memory(&call->error);
     }
     choice->text_characters += count_characters(event->text, event->text_length);
+    if (event->kind == KEEL_EVENT_RESUMED && parsed->stream) reply_mark_sent(choice);
     bool lost = prompt->scores.failed || choice->text.failed || choice->ids.failed ||
                 choice->scores.failed || choice->embedding.failed;
     return !lost || fail_for_memory(&call->error);

@@ -66,6 +66,9 @@ struct openai_call {
  * returns false. */
 bool reply_record(openai_call *call, size_t index, const keel_event *event);
 
+/* Forgets what the choice has gained, now that the client has it. */
+void reply_mark_sent(reply_choice *choice);
+
 /* Writes the value of a choice's `logprobs`: the scored_tokens of `echoed`, then of `generated`. */
 void write_logprobs(buffer *out, const request *parsed, const buffer *echoed,
                     const buffer *generated);

@@ -108,7 +108,7 @@ bool request_parse_prompts(request *parsed, const openai_service *service, opena
     }
     parsed->route = route;
     parsed->add_special_tokens = route != OPENAI_CHAT;
-    parsed->thinking_budget = -1;
+    parsed->thinking_budget = parsed->choice_index = -1;
     options->embedding = route == OPENAI_EMBEDDINGS;
     parsed->add_generation_prompt = true;
     if (!read_fields(parsed, body, error) || !check_combinations(parsed, body, error)) return false;
@@ -117,24 +117,61 @@ bool request_parse_prompts(request *parsed, const openai_service *service, opena
            read_seeds(parsed, service, body, error);
 }
 
+static void free_prompt(request_prompt *prompt) {
+    buffer_free(&prompt->ids);
+    buffer_free(&prompt->text);
+    keel_free(prompt->marks);
+}
+
+static bool check_resumption(const request *parsed, const openai_service *service,
+                             const json_t *body, openai_error *error) {
+    if (!parsed->options.resume_token_count) return true;
+    if (parsed->choice_index < 0 && (parsed->prompt_count > 1 || parsed->options.n > 1)) {
+        return openai_fail(error, OPENAI_MISSING_PARAMETER, "choice_index",
+                           "resume_token_ids needs choice_index, the index of their choice");
+    }
+    return parsed->options.temperature == 0 || given_seed(body) || service->defaults.seed.given ||
+           openai_fail(error, OPENAI_MISSING_PARAMETER, "seed",
+                       "resume_token_ids needs the seed that the stream's first chunk gave");
+}
+
+/* Leaves a request for one choice of one prompt, if that is all that is wanted. */
+static bool narrow_to_choice(request *parsed, openai_error *error) {
+    if (parsed->choice_index < 0) return true;
+    const int32_t n = parsed->options.n;
+    const size_t kept = (size_t)(parsed->choice_index / n);
+    if (kept >= parsed->prompt_count) {
+        return openai_fail(error, OPENAI_INVALID_VALUE, "choice_index",
+                           "choice_index must be below %zu, the number of prompts times n",
+                           parsed->prompt_count * (size_t)n);
+    }
+    for (size_t i = 0; i < parsed->prompt_count; i++) {
+        if (i != kept) free_prompt(&parsed->prompts[i]);
+    }
+    parsed->prompts[0] = parsed->prompts[kept];
+    parsed->prompt_count = 1;
+    parsed->one_seed = true;
+    parsed->options.first_choice = parsed->choice_index % n;
+    parsed->options.n = 1;
+    return true;
+}
+
 bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
                    openai_error *error) {
     return request_parse_prompts(parsed, service, route, body, error) &&
+           check_resumption(parsed, service, body, error) && narrow_to_choice(parsed, error) &&
            (route == OPENAI_EMBEDDINGS || read_reply_shape(parsed, service->model, body, error));
 }
 
 void request_free(request *parsed) {
     keel_reply_format_destroy(parsed->format);
     keel_grammar_release(parsed->grammar);
-    for (size_t i = 0; i < parsed->prompt_count; i++) {
-        buffer_free(&parsed->prompts[i].ids);
-        buffer_free(&parsed->prompts[i].text);
-        keel_free(parsed->prompts[i].marks);
-    }
+    for (size_t i = 0; i < parsed->prompt_count; i++) free_prompt(&parsed->prompts[i]);
     free(parsed->prompts);
     buffer_free(&parsed->stop_text);
     buffer_free(&parsed->stops);
     buffer_free(&parsed->stop_ids);
     buffer_free(&parsed->biases);
     buffer_free(&parsed->cache_salt);
+    buffer_free(&parsed->resumed_ids);
 }

@@ -23,7 +23,8 @@ typedef struct request {
     /* Everything but the prompt, its marks, the seed and the callback. It points into the buffers.
      */
     keel_request_options options;
-    buffer stop_text, stops, stop_ids, biases, cache_salt;
+    buffer stop_text, stops, stop_ids, biases, cache_salt, resumed_ids;
+    int32_t choice_index; /* of the one choice that is wanted, or -1 for all */
 
     keel_reply_format *format; /* of a chat */
     keel_grammar *grammar;     /* of a completion */

@@ -104,7 +104,8 @@ static void write_choice(buffer *out, const openai_call *call, size_t index, boo
     const reply_choice *choice = &call->choices[index];
     const buffer nothing = {0};
     buffer_comma(out);
-    buffer_format(out, "{\"index\":%zu", index);
+    buffer_format(out, "{\"index\":%zu",
+                  parsed->choice_index < 0 ? index : (size_t)parsed->choice_index);
     write_text(out, parsed, choice, chunk);
     buffer_key(out, "logprobs");
     write_logprobs(out, parsed, choice->opened ? &nothing : &choice->prompt->scores,
@@ -165,11 +166,8 @@ static void write_choice_chunk(buffer *out, openai_call *call, size_t index) {
     }
     buffer_text(out, "}");
 
-    reply_choice *choice = &call->choices[index];
-    choice->text.length = choice->ids.length = choice->scores.length = 0;
-    mark_chat_message_sent(&choice->parts);
-    choice->opened = call->stream_begun = true;
-    choice->closed = choice->finish_reason != KEEL_FINISH_NONE;
+    reply_mark_sent(&call->choices[index]);
+    call->stream_begun = true;
 }
 
 bool openai_call_next_chunk(openai_call *call, buffer *out) {

@@ -5,8 +5,13 @@
 enum { LONGEST_WARNING = 512 };
 
 bool translate(translation *self, openai_route route, json_t *body, openai_error *error) {
-    static const char *const chat_only[] = {"n", "logprobs", "top_logprobs", "return_token_ids",
-                                            "return_logits_hash"};
+    static const char *const chat_only[] = {"n",
+                                            "logprobs",
+                                            "top_logprobs",
+                                            "return_token_ids",
+                                            "return_logits_hash",
+                                            "choice_index",
+                                            "resume_token_ids"};
     for (size_t i = 0; i < sizeof chat_only / sizeof *chat_only; i++) {
         const json_t *value = given_field(body, chat_only[i]);
         if (is_empty_value(value) ||
