@@ -72,6 +72,13 @@ KEEL_API keel_status keel_tokenizer_encode(const keel_tokenizer *tokenizer, cons
                                            size_t length, uint32_t flags, int32_t **tokens,
                                            size_t *count, keel_error *error);
 
+/* The same, but gives up as soon as the text proves to have more than `token_limit` tokens, with
+ * KEEL_INVALID_ARGUMENT and the field "token_limit". 0 is no limit. */
+KEEL_API keel_status keel_tokenizer_encode_within(const keel_tokenizer *tokenizer, const char *text,
+                                                  size_t length, uint32_t flags, size_t token_limit,
+                                                  int32_t **tokens, size_t *count,
+                                                  keel_error *error);
+
 enum { KEEL_DECODE_SKIP_SPECIAL = 1 };
 
 /* Gives valid UTF-8 with a final NUL; free it with keel_free. Unknown ids give no text. */
@@ -111,6 +118,7 @@ typedef struct keel_chat {
     bool parse_control_tokens;  /* let message text spell control tokens, as transformers does */
     bool hoist_system_messages; /* merge late system messages into the first one */
     uint8_t reserved[4];
+    size_t token_limit; /* when encoding, as in keel_tokenizer_encode_within */
 } keel_chat;
 
 /* Renders a chat to prompt text; free it with keel_free. */

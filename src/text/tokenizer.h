@@ -13,11 +13,12 @@ bool kl_gguf_has_tokenizer(const kl_gguf *gguf);
 /* As kl_gguf_locate, but a folder with a tokenizer of its own means no GGUF file. */
 keel_status kl_tokenizer_locate_gguf(const char *path, kl_path *file, keel_error *error);
 
-/* As keel_tokenizer_encode. `literal` is NULL or has one flag for each byte of `text`: a control
- * token that covers a flagged byte is spelled as plain text. */
+/* As keel_tokenizer_encode_within. `literal` is NULL or has one flag for each byte of `text`: a
+ * control token that covers a flagged byte is spelled as plain text. */
 keel_status kl_tokenizer_encode_marked(const keel_tokenizer *tokenizer, const char *text,
                                        size_t length, const uint8_t *literal, uint32_t flags,
-                                       int32_t **tokens, size_t *count, keel_error *error);
+                                       size_t token_limit, int32_t **tokens, size_t *count,
+                                       keel_error *error);
 
 bool kl_tokenizer_is_control(const keel_tokenizer *tokenizer, int32_t token);
 

@@ -230,7 +230,8 @@ keel_status keel_chat_encode_with_marks(const keel_chat_template *chat_template,
     if (status == KEEL_OK) {
         /* The template writes any BOS that the model wants, so the tokenizer must add none. */
         status = kl_tokenizer_encode_marked(tokenizer, job.prompt.bytes, job.prompt.length,
-                                            job.prompt.origins, 0, tokens, count, error);
+                                            job.prompt.origins, 0, job.chat.token_limit, tokens,
+                                            count, error);
     }
     kl_run_release(&run);
     if (status == KEEL_OK) {

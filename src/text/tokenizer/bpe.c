@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/sizes.h"
 #include "text/utf8.h"
 
 #define NO_RANK UINT32_MAX
@@ -63,6 +64,10 @@ keel_status kl_bpe_finish(kl_bpe *bpe, keel_error *error) {
     for (uint32_t rank = 0; rank < count; rank++)
         *find_slot(bpe, merge_at(bpe, rank)->left, merge_at(bpe, rank)->right) = rank;
 
+    bpe->longest_token = 1;
+    for (int32_t id = 0; id < bpe->vocabulary->size; id++)
+        bpe->longest_token = KL_MAX(bpe->longest_token, bpe->vocabulary->tokens[id].length);
+
     char spelling[8];
     for (int32_t i = 0; i < KL_BPE_COMMON_CHARACTERS; i++)
         bpe->character_tokens[i] = find_token(bpe, spelling, kl_utf8_write(i, spelling));
@@ -99,12 +104,18 @@ static void add_symbol(merger *word, int32_t token) {
     word->count++;
 }
 
-static bool add_bytes(merger *word, const char *bytes, size_t length) {
-    const int32_t *tokens = word->bpe->byte_tokens;
+static bool falls_back(const kl_bpe *bpe, const char *bytes, size_t length) {
     for (size_t i = 0; i < length; i++)
-        if (tokens[(unsigned char)bytes[i]] == KL_NO_TOKEN) return false;
-    for (size_t i = 0; i < length; i++) add_symbol(word, tokens[(unsigned char)bytes[i]]);
-    return true;
+        if (bpe->byte_tokens[(unsigned char)bytes[i]] == KL_NO_TOKEN) return false;
+    return bpe->byte_fallback;
+}
+
+/* The token of the character at `*at`, which moves past it. */
+static int32_t next_character_token(const kl_bpe *bpe, kl_span text, size_t *at) {
+    const size_t start = *at;
+    const int32_t character = kl_utf8_next(text.data, at);
+    return character < KL_BPE_COMMON_CHARACTERS ? bpe->character_tokens[character]
+                                                : find_token(bpe, text.data + start, *at - start);
 }
 
 /* As in the tokenizers library, a pending unknown token comes after any fallback bytes. */
@@ -113,13 +124,13 @@ static void add_characters(merger *word, kl_span text) {
     bool unknown_pending = false;
     for (size_t end = 0; end < text.length;) {
         const size_t start = end;
-        const int32_t character = kl_utf8_next(text.data, &end);
-        const int32_t token = character < KL_BPE_COMMON_CHARACTERS
-                                  ? bpe->character_tokens[character]
-                                  : find_token(bpe, text.data + start, end - start);
+        const int32_t token = next_character_token(bpe, text, &end);
         const bool known = token != KL_NO_TOKEN;
-        if (!known && bpe->byte_fallback && add_bytes(word, text.data + start, end - start))
+        if (!known && falls_back(bpe, text.data + start, end - start)) {
+            for (size_t i = start; i < end; i++)
+                add_symbol(word, bpe->byte_tokens[(unsigned char)text.data[i]]);
             continue;
+        }
         if (unknown_pending && (known || !bpe->fuse_unknown)) add_symbol(word, bpe->unknown);
         if (known) add_symbol(word, token);
         unknown_pending = !known && bpe->unknown != KL_NO_TOKEN;
@@ -179,6 +190,16 @@ static void merge_all(merger *word) {
         if (left->previous >= 0) consider_merge(word, left->previous);
         consider_merge(word, position);
     }
+}
+
+size_t kl_bpe_fewest_tokens(const kl_bpe *bpe, kl_span word, size_t enough) {
+    size_t spelled = 0; /* bytes; the others may be dropped or fused */
+    for (size_t end = 0; end < word.length && spelled < enough * bpe->longest_token;) {
+        const size_t start = end;
+        const bool known = next_character_token(bpe, word, &end) != KL_NO_TOKEN;
+        if (known || falls_back(bpe, word.data + start, end - start)) spelled += end - start;
+    }
+    return KL_CEIL_DIV(spelled, bpe->longest_token);
 }
 
 bool kl_bpe_encode(const kl_bpe *bpe, kl_span word, bool avoid_control, kl_bpe_scratch *scratch,

@@ -18,6 +18,7 @@ typedef struct kl_bpe {
     kl_buffer merges; /* by rank */
     uint32_t *ranks;  /* [rank_mask + 1] a hash table from pairs of tokens */
     size_t rank_mask;
+    size_t longest_token; /* in bytes of its spelling */
     int32_t character_tokens[KL_BPE_COMMON_CHARACTERS], byte_tokens[256];
 } kl_bpe;
 
@@ -33,6 +34,10 @@ typedef struct kl_bpe_scratch {
 } kl_bpe_scratch;
 
 void kl_bpe_scratch_free(kl_bpe_scratch *scratch);
+
+/* A lower bound on the tokens of `word`, which takes no memory. It counts no further than `enough`.
+ */
+size_t kl_bpe_fewest_tokens(const kl_bpe *bpe, kl_span word, size_t enough);
 
 /* Appends the ids of `word` to `tokens`, in O(n log n). With `avoid_control` no merge gives a
  * control token. False if memory runs out. */

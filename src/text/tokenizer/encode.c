@@ -11,13 +11,26 @@ typedef struct encoder {
     kl_steps_scratch normalizing, splitting;
     kl_bpe_scratch merging;
     bool avoid_control;
+    size_t token_limit;
     kl_buffer tokens;
 } encoder;
 
+static keel_status check_count(const encoder *state, size_t coming, keel_error *error) {
+    if (state->tokens.length / sizeof(int32_t) + coming <= state->token_limit) return KEEL_OK;
+    return KL_FAIL_FIELD(error, KEEL_INVALID_ARGUMENT, "token_limit",
+                         "the text has more than %zu tokens", state->token_limit);
+}
+
 static keel_status encode_word(void *context, kl_piece word, keel_error *error) {
     encoder *state = context;
-    const bool done = kl_bpe_encode(&state->tokenizer->bpe, (kl_span){word.text, word.length},
-                                    state->avoid_control, &state->merging, &state->tokens);
+    const kl_bpe *bpe = &state->tokenizer->bpe;
+    const kl_span text = {word.text, word.length};
+    /* Merging takes 32 bytes for each of a word's, and some vocabularies see a text as one word. */
+    const size_t limit = state->token_limit;
+    KL_TRY(check_count(state, text.length > limit ? kl_bpe_fewest_tokens(bpe, text, limit + 1) : 0,
+                       error));
+    const bool done =
+        kl_bpe_encode(bpe, text, state->avoid_control, &state->merging, &state->tokens);
     return done ? KEEL_OK : KL_FAIL_MEMORY(error);
 }
 
@@ -40,6 +53,7 @@ static keel_status take_added_tokens(encoder *state, const kl_added_tokens *adde
         if (done < match.start)
             KL_TRY(consume(state, kl_piece_slice(piece, done, match.start), error));
         kl_buffer_append(&state->tokens, &match.token, sizeof match.token);
+        KL_TRY(check_count(state, 0, error));
     }
     if (done == piece.length) return KEEL_OK;
     return consume(state, kl_piece_slice(piece, done, piece.length), error);
@@ -58,8 +72,8 @@ static keel_status normalize(void *context, kl_piece piece, keel_error *error) {
 }
 
 static keel_status encode(const keel_tokenizer *tokenizer, kl_piece text, bool add_special,
-                          int32_t **tokens, size_t *count, keel_error *error) {
-    encoder state = {.tokenizer = tokenizer};
+                          size_t token_limit, int32_t **tokens, size_t *count, keel_error *error) {
+    encoder state = {.tokenizer = tokenizer, .token_limit = token_limit ? token_limit : SIZE_MAX};
     const kl_buffer *opening = &tokenizer->opening, *closing = &tokenizer->closing;
     kl_buffer_append(&state.tokens, opening->data, add_special ? opening->length : 0);
     keel_status status = take_added_tokens(&state, &tokenizer->raw_tokens, text, normalize, error);
@@ -68,6 +82,7 @@ static keel_status encode(const keel_tokenizer *tokenizer, kl_piece text, bool a
     kl_steps_scratch_free(&state.splitting);
     kl_bpe_scratch_free(&state.merging);
     if (status == KEEL_OK && state.tokens.failed) status = KL_FAIL_MEMORY(error);
+    if (status == KEEL_OK) status = check_count(&state, 0, error);
     if (status != KEEL_OK) {
         free(state.tokens.data);
         return status;
@@ -94,7 +109,8 @@ static keel_status check_arguments(const char *text, size_t length, uint32_t fla
 
 keel_status kl_tokenizer_encode_marked(const keel_tokenizer *tokenizer, const char *text,
                                        size_t length, const uint8_t *literal, uint32_t flags,
-                                       int32_t **tokens, size_t *count, keel_error *error) {
+                                       size_t token_limit, int32_t **tokens, size_t *count,
+                                       keel_error *error) {
     *tokens = NULL;
     *count = 0;
     KL_TRY(check_arguments(text, length, flags, error));
@@ -104,8 +120,9 @@ keel_status kl_tokenizer_encode_marked(const keel_tokenizer *tokenizer, const ch
         if (!all_literal) return KL_FAIL_MEMORY(error);
         literal = memset(all_literal, 1, length);
     }
-    const keel_status status = encode(tokenizer, (kl_piece){text, length, literal, true},
-                                      flags & KEEL_ENCODE_ADD_SPECIAL, tokens, count, error);
+    const keel_status status =
+        encode(tokenizer, (kl_piece){text, length, literal, true}, flags & KEEL_ENCODE_ADD_SPECIAL,
+               token_limit, tokens, count, error);
     free(all_literal);
     return status;
 }
@@ -113,5 +130,12 @@ keel_status kl_tokenizer_encode_marked(const keel_tokenizer *tokenizer, const ch
 keel_status keel_tokenizer_encode(const keel_tokenizer *tokenizer, const char *text, size_t length,
                                   uint32_t flags, int32_t **tokens, size_t *count,
                                   keel_error *error) {
-    return kl_tokenizer_encode_marked(tokenizer, text, length, NULL, flags, tokens, count, error);
+    return keel_tokenizer_encode_within(tokenizer, text, length, flags, 0, tokens, count, error);
+}
+
+keel_status keel_tokenizer_encode_within(const keel_tokenizer *tokenizer, const char *text,
+                                         size_t length, uint32_t flags, size_t token_limit,
+                                         int32_t **tokens, size_t *count, keel_error *error) {
+    return kl_tokenizer_encode_marked(tokenizer, text, length, NULL, flags, token_limit, tokens,
+                                      count, error);
 }

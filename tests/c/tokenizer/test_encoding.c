@@ -16,7 +16,7 @@ static void expect_tokens(const keel_tokenizer *tokenizer, const char *text, con
     int32_t *tokens;
     size_t count;
     assert_ok(kl_tokenizer_encode_marked(tokenizer, text, strlen(text), marks ? literal : NULL,
-                                         flags, &tokens, &count, &error));
+                                         flags, expected_count, &tokens, &count, &error));
     assert_int_equal(count, expected_count);
     for (size_t i = 0; i < expected_count; i++) assert_int_equal(tokens[i], expected[i]);
     keel_free(tokens);
@@ -200,6 +200,33 @@ static void megabyte_runs(void **state) {
     keel_tokenizer_close(tokenizer);
 }
 
+static void a_limit_refuses_only_what_is_past_it(void **state) {
+    static const char *const texts[] = {"abcabcabcabcabcabcabcabcabcabcabcabc", "ab ab ab<think>",
+                                        "<s><s><s>", "\u65e5\u65e5\u65e5\u65e5\u65e5\u65e5 ab"};
+    for (int kind = 0; kind < 3; kind++) {
+        keel_tokenizer *tokenizer =
+            open_tokenizer(*state, kind ? fallback_json : byte_level_json,
+                           kind == 2 ? "fallback`: true" : NULL, "fallback`: false");
+        for (size_t i = 0; i < KL_COUNT(texts); i++) {
+            const size_t length = strlen(texts[i]);
+            keel_error error;
+            int32_t *tokens;
+            size_t whole, count;
+            assert_ok(
+                keel_tokenizer_encode(tokenizer, texts[i], length, 0, &tokens, &whole, &error));
+            for (size_t limit = 1; limit <= whole; limit++) {
+                keel_free(tokens);
+                const keel_status status = keel_tokenizer_encode_within(
+                    tokenizer, texts[i], length, 0, limit, &tokens, &count, &error);
+                assert_int_equal(status, limit < whole ? KEEL_INVALID_ARGUMENT : KEEL_OK);
+                if (limit < whole) assert_string_equal(error.field, "token_limit");
+            }
+            keel_free(tokens);
+        }
+        keel_tokenizer_close(tokenizer);
+    }
+}
+
 static void *encode_repeatedly(void *tokenizer) {
     for (int i = 0; i < 200; i++)
         expect_tokens(tokenizer, "abc e\u0301<|end|>", NULL, 0, IDS(B_ABC, ' ', 0xC3, 0xA9, B_END));
@@ -226,6 +253,7 @@ int main(void) {
         cmocka_unit_test(marks_change_nothing_but_imitations),
         cmocka_unit_test(bad_arguments_are_refused),
         cmocka_unit_test(megabyte_runs),
+        cmocka_unit_test(a_limit_refuses_only_what_is_past_it),
         cmocka_unit_test(threads_share_a_tokenizer),
     };
     return cmocka_run_group_tests(tests, create_folder, remove_folder);
