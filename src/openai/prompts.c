@@ -17,14 +17,29 @@ static bool allocate_prompts(request *parsed, size_t count, openai_error *error)
     return true;
 }
 
+/* A prompt that is only somewhat too long is counted, since that tells a client how much to cut. */
+static size_t token_limit(const request *parsed) {
+    return 2 * parsed->context;
+}
+
+static bool fail_to_encode(const request *parsed, const keel_error *cause, const char *param,
+                           openai_error *error) {
+    if (strcmp(cause->field, "token_limit") != 0) return fail_from_library(error, cause, param);
+    return openai_fail(
+        error, OPENAI_CONTEXT_EXCEEDED, param,
+        "the prompt has more than %zu tokens but the context holds %zu (--max-model-len)",
+        token_limit(parsed), parsed->context);
+}
+
 static bool encode(const request *parsed, const char *text, size_t length, bool add_special,
                    buffer *ids, openai_error *error) {
     keel_error cause;
     int32_t *tokens;
     size_t count;
     uint32_t flags = add_special ? KEEL_ENCODE_ADD_SPECIAL : 0;
-    if (keel_tokenizer_encode(parsed->tokenizer, text, length, flags, &tokens, &count, &cause)) {
-        fail_from_library(error, &cause, prompt_field(parsed));
+    if (keel_tokenizer_encode_within(parsed->tokenizer, text, length, flags, token_limit(parsed),
+                                     &tokens, &count, &cause)) {
+        fail_to_encode(parsed, &cause, prompt_field(parsed), error);
         return false;
     }
     buffer_append(ids, tokens, count * sizeof *tokens);
@@ -118,7 +133,7 @@ static bool encode_chat(request *parsed, const keel_chat_template *chat_template
         if (strcmp(cause.field, "template_arguments") == 0) param = "chat_template_kwargs";
         if (strcmp(cause.field, "continue_final_message") == 0 || strcmp(cause.field, "tools") == 0)
             param = cause.field;
-        return fail_from_library(error, &cause, param);
+        return fail_to_encode(parsed, &cause, param, error);
     }
     buffer *ids = &prompt->ids;
     bool appended = true;
@@ -172,6 +187,7 @@ static bool render_chat(request *parsed, const keel_chat_template *chat_template
         .continue_final_message = parsed->continue_final_message,
         .parse_control_tokens = parsed->parse_control_tokens,
         .hoist_system_messages = parsed->hoist_system_messages,
+        .token_limit = token_limit(parsed),
     };
     bool dumped = messages_text && arguments_text && (tools_text || !passes_tools);
     bool encoded =

@@ -158,6 +158,7 @@ static bool narrow_to_choice(request *parsed, openai_error *error) {
 
 bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
                    openai_error *error) {
+    parsed->context = (size_t)keel_engine_get_info(service->engine)->max_model_len;
     return request_parse_prompts(parsed, service, route, body, error) &&
            check_resumption(parsed, service, body, error) && narrow_to_choice(parsed, error) &&
            (route == OPENAI_EMBEDDINGS || read_reply_shape(parsed, service->model, body, error));

@@ -35,6 +35,7 @@ typedef struct request {
     bool stream, include_usage, continuous_usage_stats;
 
     /* How the prompts were made. */
+    size_t context; /* a text far beyond so many tokens is refused half read; 0 to read any */
     bool add_special_tokens, add_generation_prompt, continue_final_message;
     bool parse_control_tokens, hoist_system_messages;
 } request;
@@ -43,7 +44,7 @@ typedef struct request {
 bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
                    openai_error *error);
 
-/* Only as much of that as gives the prompts. */
+/* Only as much of that as gives the prompts. `context` may have been set. */
 bool request_parse_prompts(request *parsed, const openai_service *service, openai_route route,
                            json_t *body, openai_error *error);
 void request_free(request *parsed);
