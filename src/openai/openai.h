@@ -180,6 +180,9 @@ const char *openai_call_id(const openai_call *call);
 /* A quick and generous estimate of what the response, or all chunks that are due, would take. */
 size_t openai_call_unwritten_bytes(const openai_call *call);
 
+/* The memory that holds what the call has gained and not yet let go of. */
+size_t openai_call_held_bytes(const openai_call *call);
+
 /* Writes the whole response of a call that has ended without an error. */
 void openai_call_response(const openai_call *call, buffer *out);
 
@@ -198,6 +201,10 @@ void openai_call_error_events(const openai_call *call, const openai_error *error
 /* Answers /v1/messages/count_tokens. */
 bool openai_count_tokens(const openai_service *service, json_t *body, buffer *out,
                          openai_error *error);
+
+/* Answers ROUTE/render, from which a router learns the token ids of a request's prompts. */
+bool openai_render(const openai_service *service, openai_route route, json_t *body, buffer *out,
+                   openai_error *error);
 
 /* ---- The tokenizer, as vLLM offers it. Each writes a whole response, or fails. ---- */
 

@@ -241,3 +241,17 @@ size_t openai_call_unwritten_bytes(const openai_call *call) {
     size_t logprobs = scores / sizeof(scored_token) * ((size_t)parsed->options.top_logprobs + 1);
     return bytes + logprobs * LOGPROB_BYTES + ids * ID_BYTES;
 }
+
+size_t openai_call_held_bytes(const openai_call *call) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < call->request.prompt_count; i++) {
+        const reply_prompt *prompt = &call->prompts[i];
+        bytes += prompt->scores.length + prompt->source->ids.length + prompt->source->text.length;
+    }
+    for (size_t i = 0; i < call->choice_count; i++) {
+        const reply_choice *choice = &call->choices[i];
+        bytes += choice->text.length + choice->parts.unsent_bytes + choice->ids.length +
+                 choice->scores.length;
+    }
+    return bytes;
+}

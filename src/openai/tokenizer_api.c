@@ -1,4 +1,5 @@
-/* /tokenize, /detokenize, /tokenizer_info and /v1/messages/count_tokens. */
+/* The routes that only tokenize: /tokenize, /detokenize, /tokenizer_info, count_tokens and render.
+ */
 #include "openai/request.h"
 #include "openai/translation.h"
 
@@ -118,6 +119,36 @@ bool openai_count_tokens(const openai_service *service, json_t *body, buffer *ou
     bool valid = translate(&translated, OPENAI_MESSAGES, body, error) &&
                  request_parse_prompts(&parsed, service, OPENAI_CHAT, translated.chat, error);
     if (valid) buffer_format(out, "{\"input_tokens\":%zu}", id_count(&parsed.prompts[0].ids));
+    request_free(&parsed);
+    translation_free(&translated);
+    return valid;
+}
+
+/* A completion has a list, since it may have several prompts. */
+static void write_rendering(buffer *out, const openai_service *service, const request *parsed) {
+    const bool listed = parsed->route == OPENAI_COMPLETIONS;
+    if (listed) buffer_text(out, "[");
+    for (size_t i = 0; i < parsed->prompt_count; i++) {
+        buffer_comma(out);
+        buffer_text(out, "{");
+        buffer_member(out, "model", service->model_name);
+        buffer_text(out, ",\"token_ids\":[");
+        buffer_ids(out, ids_in(&parsed->prompts[i].ids), id_count(&parsed->prompts[i].ids));
+        buffer_text(out, "]}");
+    }
+    if (listed) buffer_text(out, "]");
+}
+
+bool openai_render(const openai_service *service, openai_route route, json_t *body, buffer *out,
+                   openai_error *error) {
+    translation translated = {0};
+    request parsed = {.context = (size_t)keel_engine_get_info(service->engine)->max_model_len};
+    const bool valid =
+        route == OPENAI_RESPONSES
+            ? translate(&translated, route, body, error) &&
+                  request_parse_prompts(&parsed, service, OPENAI_CHAT, translated.chat, error)
+            : request_parse_prompts(&parsed, service, route, body, error);
+    if (valid) write_rendering(out, service, &parsed);
     request_free(&parsed);
     translation_free(&translated);
     return valid;

@@ -4,7 +4,7 @@ pkg_check_modules(server_libraries REQUIRED IMPORTED_TARGET
 add_library(keel_server STATIC
   access.c generation.c health.c listener.c metrics.c models.c page.c routes.c server.c task.c
   tokenizer_routes.c workers.c
-  http/acceptor.c http/connection.c http/reply.c http/request.c)
+  http/acceptor.c http/connection.c http/reply.c http/request.c http/unread.c)
 target_link_libraries(keel_server PUBLIC keel_openai PkgConfig::server_libraries)
 
 set(page ${CMAKE_CURRENT_SOURCE_DIR}/page)

@@ -169,7 +169,11 @@ static void resume(task *base) {
     if (!send_output(self)) return;
     if (!base->streams && openai_call_wants_stream(self->call)) begin_stream(self);
     if (!pump(self, &bytes)) return;
-    if (base->streams ? !http_is_flushed(base->connection) : !self->call_ended) return;
+    if (base->streams && !http_is_flushed(base->connection)) {
+        http_note_backlog(base->connection, openai_call_held_bytes(self->call));
+        return;
+    }
+    if (!base->streams && !self->call_ended) return;
 
     if (bytes > MOST_BYTES_ON_LOOP) {
         task_send_away(base, base->streams ? write_some_chunks : write_response, bytes);

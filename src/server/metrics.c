@@ -61,6 +61,7 @@ static void write_single_values(buffer *out, const char *labels, const metrics *
                                 keel_engine *engine, http_load load) {
     keel_engine_stats stats = {.size = sizeof stats};
     keel_engine_get_stats(engine, &stats);
+    const double usage = (double)stats.used_blocks / keel_engine_get_info(engine)->num_blocks;
     const struct {
         const char *name, *type, *help;
         double value;
@@ -68,7 +69,8 @@ static void write_single_values(buffer *out, const char *labels, const metrics *
         {"vllm:num_requests_running", "gauge", "Sequences that are running.", stats.running},
         {"vllm:num_requests_waiting", "gauge", "Sequences that wait to run.", stats.waiting},
         {"vllm:kv_cache_usage_perc", "gauge", "Share of the KV pages that sequences hold, 0 to 1.",
-         (double)stats.used_blocks / keel_engine_get_info(engine)->num_blocks},
+         usage},
+        {"vllm:gpu_cache_usage_perc", "gauge", "The same, under its former name.", usage},
         {"vllm:prefix_cache_queries_total", "counter", "Prompt tokens that could have been cached.",
          (double)stats.prompt_tokens},
         {"vllm:prefix_cache_hits_total", "counter", "Prompt tokens taken from the prefix cache.",
@@ -89,6 +91,8 @@ static void write_single_values(buffer *out, const char *labels, const metrics *
         {"keel:connections", "gauge", "Open connections.", (double)load.connections},
         {"keel:held_request_bytes", "gauge", "Bytes of large bodies that are not yet parsed.",
          (double)load.held_bytes},
+        {"keel:unread_reply_bytes", "gauge", "Bytes of large replies that wait for their clients.",
+         (double)load.unread_bytes},
         {"keel:hang_ups_total", "counter", "Requests whose client left or stopped reading.",
          (double)figures->hang_ups},
     };
@@ -113,6 +117,14 @@ static void write_cache_config(buffer *out, const keel_runtime_info *runtime) {
     write_family(out, name, "gauge", "The size of the KV pool.");
     buffer_format(out, "%s{engine=\"0\",block_size=\"%d\",num_gpu_blocks=\"%d\"} 1\n", name,
                   runtime->block_size, runtime->num_blocks);
+}
+
+/* Kubernetes' inference gateway logs an error for a server that lacks this. */
+static void write_adapters(buffer *out) {
+    const char *name = "vllm:lora_requests_info";
+    write_family(out, name, "gauge", "Keel serves no LoRA adapters.");
+    buffer_format(
+        out, "%s{max_lora=\"0\",running_lora_adapters=\"\",waiting_lora_adapters=\"\"} 0\n", name);
 }
 
 static void write_histogram(buffer *out, const char *labels, latency kind, const histogram *seen) {
@@ -143,6 +155,7 @@ void metrics_write(buffer *out, const metrics *figures, const openai_service *se
         write_single_values(out, labels.data, figures, service->engine, load);
         write_finishes(out, labels.data, figures);
         write_cache_config(out, keel_engine_get_info(service->engine));
+        write_adapters(out);
         for (latency kind = 0; kind < LATENCY_COUNT; kind++) {
             write_histogram(out, labels.data, kind, &figures->latencies[kind]);
         }

@@ -44,6 +44,22 @@ void serve_model_list(server *owner, http_connection *connection) {
     http_reply(connection, "application/json", &body);
 }
 
+void serve_info(server *owner, http_connection *connection) {
+    const keel_runtime_info *runtime = keel_engine_get_info(owner->service->engine);
+    buffer body = {0};
+    buffer_text(&body, "{");
+    buffer_member(&body, "model_path", owner->options->model);
+    buffer_member(&body, "served_model_name", owner->service->model_name);
+    openai_write_fingerprint(&body, owner->service);
+    buffer_member(&body, "version", keel_version());
+    buffer_member(&body, "device", runtime->device);
+    buffer_member(&body, "numerics", runtime->numerics);
+    buffer_format(
+        &body, ",\"max_model_len\":%d,\"max_num_seqs\":%d,\"block_size\":%d,\"num_blocks\":%d}",
+        runtime->max_model_len, runtime->max_num_seqs, runtime->block_size, runtime->num_blocks);
+    http_reply(connection, "application/json", &body);
+}
+
 void serve_model(server *owner, http_connection *connection) {
     char *name = evhttp_uridecode(http_request_of(connection)->path + strlen(MODEL_PATH), 0, NULL);
     openai_error error;

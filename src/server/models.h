@@ -11,6 +11,9 @@ bool check_model_field(const server *owner, const json_t *body, openai_error *er
 
 void serve_model_list(server *owner, http_connection *connection);
 
+/* The model and the engine's settings. */
+void serve_info(server *owner, http_connection *connection);
+
 /* The path is MODEL_PATH and a name. */
 void serve_model(server *owner, http_connection *connection);
 

@@ -33,6 +33,12 @@ static void serve_metrics(server *owner, http_connection *connection) {
     http_reply(connection, "text/plain; version=0.0.4; charset=utf-8", &body);
 }
 
+static void serve_load(server *owner, http_connection *connection) {
+    buffer body = {0};
+    buffer_format(&body, "{\"load\":%zu}", (size_t)owner->sequences);
+    http_reply(connection, "application/json", &body);
+}
+
 /* ---- The table ---- */
 
 enum {
@@ -41,7 +47,8 @@ enum {
     NEEDS_NO_KEY = 2,
     IS_PREFIX = 4,
     IS_ANTHROPIC = 8,
-    IS_PROBE = 16 /* answers on any host name and past the limit of connections */
+    IS_PROBE = 16, /* answers on any host name and past the limit of connections */
+    IS_GAUGE = 32  /* needs no key with `public_metrics` */
 };
 
 typedef struct route {
@@ -62,11 +69,19 @@ static const route routes[] = {
     {"/tokenize", POST, serve_tokenize},
     {"/detokenize", POST, serve_detokenize},
     {"/tokenizer_info", GET, serve_tokenizer_info},
-    {"/metrics", GET, serve_metrics},
+    {"/metrics", GET | IS_GAUGE, serve_metrics},
     {"/health", GET | NEEDS_NO_KEY | IS_PROBE, serve_health},
     {"/", GET | NEEDS_NO_KEY, serve_page},
     {"/page.js", GET | NEEDS_NO_KEY, serve_page_script},
     {"/page.css", GET | NEEDS_NO_KEY, serve_page_style},
+    /* vllm-router calls these, or passes them on. */
+    {"/v1/chat/completions/render", POST, serve_rendered_chat},
+    {"/v1/completions/render", POST, serve_rendered_completion},
+    {"/v1/responses/render", POST, serve_rendered_response},
+    {"/get_load", GET | IS_GAUGE, serve_load},
+    {"/get_model_info", GET, serve_info},
+    {"/get_server_info", GET, serve_info},
+    {"/health_generate", GET | NEEDS_NO_KEY | IS_PROBE, serve_health},
     /* llama-server has these too, so its clients may have a base URL with or without /v1. */
     {"/chat/completions", POST, serve_chat_completion},
     {"/responses", POST, serve_response},
@@ -121,6 +136,7 @@ static bool check_caller(const server *owner, http_connection *connection, const
         return openai_fail(error, OPENAI_OVERLOADED, NULL, "the server is full, at %d connections",
                            options->max_connections);
     }
+    if (entry->traits & IS_GAUGE && options->public_metrics) return true;
     /* A browser sends no key when it asks whether it may send one. */
     return entry->traits & NEEDS_NO_KEY || is_method(request, "OPTIONS") ||
            check_api_key(options, request, error);

@@ -87,6 +87,7 @@ static bool start(lifecycle *life) {
     }
     const http_settings settings = {
         .max_connections = state->options->max_connections,
+        .max_unread_bytes = (size_t)state->options->max_unread_mib << 20,
         .timeout = state->options->timeout,
         .context = state,
         .on_head = route_head,

@@ -15,7 +15,8 @@ typedef struct server_options {
     const char *api_key; /* NULL for none */
     /* Arrays of strings, or NULL. Without `model_names` a request may name any model. */
     json_t *model_names, *allowed_origins, *allowed_hosts;
-    int32_t max_connections, max_queued_seqs;
+    int32_t max_connections, max_queued_seqs, max_unread_mib;
+    bool public_metrics;
     float timeout, sse_ping_interval, stall_timeout, shutdown_timeout; /* seconds; 0 is off */
     void (*report)(const char *format, ...) __attribute__((format(printf, 1, 2)));
 } server_options;

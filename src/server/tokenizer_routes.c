@@ -14,22 +14,51 @@ static bool count_tokens(task *self, json_t *body, openai_error *error) {
     return openai_count_tokens(self->server->service, body, &self->output, error);
 }
 
+static bool render_completion(task *self, json_t *body, openai_error *error) {
+    return openai_render(self->server->service, OPENAI_COMPLETIONS, body, &self->output, error);
+}
+
+static bool render_chat(task *self, json_t *body, openai_error *error) {
+    return openai_render(self->server->service, OPENAI_CHAT, body, &self->output, error);
+}
+
+static bool render_response(task *self, json_t *body, openai_error *error) {
+    return openai_render(self->server->service, OPENAI_RESPONSES, body, &self->output, error);
+}
+
+static void serve(server *owner, http_connection *connection, const task_kind *kind) {
+    task *self = task_create(owner, connection, kind);
+    if (self) task_begin(self);
+}
+
 void serve_token_count(server *owner, http_connection *connection) {
     static const task_kind kind = {sizeof(task), count_tokens, task_finish, NULL, NULL};
-    task *self = task_create(owner, connection, &kind);
-    if (self) task_begin(self);
+    serve(owner, connection, &kind);
 }
 
 void serve_tokenize(server *owner, http_connection *connection) {
     static const task_kind kind = {sizeof(task), tokenize, task_finish, NULL, NULL};
-    task *self = task_create(owner, connection, &kind);
-    if (self) task_begin(self);
+    serve(owner, connection, &kind);
 }
 
 void serve_detokenize(server *owner, http_connection *connection) {
     static const task_kind kind = {sizeof(task), detokenize, task_finish, NULL, NULL};
-    task *self = task_create(owner, connection, &kind);
-    if (self) task_begin(self);
+    serve(owner, connection, &kind);
+}
+
+void serve_rendered_completion(server *owner, http_connection *connection) {
+    static const task_kind kind = {sizeof(task), render_completion, task_finish, NULL, NULL};
+    serve(owner, connection, &kind);
+}
+
+void serve_rendered_chat(server *owner, http_connection *connection) {
+    static const task_kind kind = {sizeof(task), render_chat, task_finish, NULL, NULL};
+    serve(owner, connection, &kind);
+}
+
+void serve_rendered_response(server *owner, http_connection *connection) {
+    static const task_kind kind = {sizeof(task), render_response, task_finish, NULL, NULL};
+    serve(owner, connection, &kind);
 }
 
 void serve_tokenizer_info(server *owner, http_connection *connection) {

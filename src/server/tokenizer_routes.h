@@ -7,6 +7,9 @@
 void serve_token_count(server *owner, http_connection *connection);
 void serve_tokenize(server *owner, http_connection *connection);
 void serve_detokenize(server *owner, http_connection *connection);
+void serve_rendered_completion(server *owner, http_connection *connection);
+void serve_rendered_chat(server *owner, http_connection *connection);
+void serve_rendered_response(server *owner, http_connection *connection);
 void serve_tokenizer_info(server *owner, http_connection *connection);
 
 #endif

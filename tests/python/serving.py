@@ -22,6 +22,7 @@ from safetensors.numpy import load_file, save_file
 LONG_CONTEXT = 1 << 18
 # It takes minutes, so it is still running whenever a test looks.
 ENDLESS = {"prompt": [ID["z"]], "temperature": 0, "max_tokens": LONG_CONTEXT}
+ALONE = ["--max-num-seqs=1", "--no-enable-prefix-caching", "--device=cpu", "--threads=1"]
 HELLO = {"messages": [{"role": "user", "content": "hi"}], "temperature": 0}
 
 
@@ -38,6 +39,10 @@ def write_attentive_model(folder, **options):
     config["max_position_embeddings"] = LONG_CONTEXT
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def is_sanitized(build):
+    return re.search(rb"__[at]san_init", (build / "keel").read_bytes())
 
 
 def wait_until(condition):
@@ -88,32 +93,12 @@ def read_to_end(connection):
 def post_bytes(body, path="/v1/completions", headers=""):
     data = json.dumps(body)
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n{headers}"
-    return f"{head}\r\n{data}".encode()
+    return f"{head}Content-Type: application/json\r\n\r\n{data}".encode()
 
 
-class Server:
-    def __init__(self, process, log_path):
-        self.process, self.log_path = process, log_path
-        self.url = wait_until(self.announced_url)
-        self.port = int(self.url.rsplit(":", 1)[1])
-
-    def announced_url(self):
-        assert self.process.poll() is None, self.log()
-        found = re.search(r"listening on (\S+)\n", self.log())
-        return found and found[1]
-
-    def log(self):
-        return self.log_path.read_text()
-
-    def client(self, api_key="none"):
-        """The official client."""
-        return openai.OpenAI(
-            base_url=f"{self.url}/v1",
-            api_key=api_key,
-            max_retries=0,
-            timeout=TIMEOUT,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
+class Endpoint:
+    def __init__(self, port):
+        self.port = port
 
     def request(self, method, path, body=None, **headers):
         connection = HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
@@ -136,6 +121,31 @@ class Server:
         connection.connect(("127.0.0.1", self.port))
         connection.sendall(data)
         return connection
+
+
+class Server(Endpoint):
+    def __init__(self, process, log_path):
+        self.process, self.log_path = process, log_path
+        self.url = wait_until(self.announced_url)
+        super().__init__(int(self.url.rsplit(":", 1)[1]))
+
+    def announced_url(self):
+        assert self.process.poll() is None, self.log()
+        found = re.search(r"listening on (\S+)\n", self.log())
+        return found and found[1]
+
+    def log(self):
+        return self.log_path.read_text()
+
+    def client(self, api_key="none"):
+        """The official client."""
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=api_key,
+            max_retries=0,
+            timeout=TIMEOUT,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
 
     def samples(self):
         families = text_string_to_metric_families(self.request("GET", "/metrics").body.decode())
@@ -167,13 +177,16 @@ class Server:
 
         wait_until(is_idle)
 
-    def peak_memory(self):
+    def memory(self, kind="VmRSS"):
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024
+        return int(re.search(rf"{kind}:\s*(\d+) kB", status)[1]) * 1024
+
+    def peak_memory(self):
+        return self.memory("VmHWM")
 
 
 @contextmanager
-def serve(build, model, *flags, environment=None, launcher=()):
+def serve(build, model, *flags, environment=None, launcher=(), may_be_killed=False):
     """A running server. It must exit with status 0, which a sanitizer's finding would change."""
     command = [*launcher, build / "keel", "serve", model, "--port=0", "--threads=1", "--device=cpu"]
     inherited = {name: value for name, value in os.environ.items() if name != "KEEL_API_KEY"}
@@ -187,6 +200,6 @@ def serve(build, model, *flags, environment=None, launcher=()):
             server = Server(process, Path(log.name))
             yield server
             process.send_signal(signal.SIGTERM)
-            assert process.wait(TIMEOUT) == 0, server.log()
+            assert process.wait(TIMEOUT) in {0, -signal.SIGKILL * may_be_killed}, server.log()
         finally:
             process.kill()

@@ -1,20 +1,23 @@
 """The server among many clients, slow ones and ones that leave, and how it stops."""
 
 import random
-import re
 import resource
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.client import IncompleteRead
 
 import pytest
 from program import ID, LETTERS, TIMEOUT, batch, user
 from serving import (
+    ALONE,
     ENDLESS,
     HELLO,
     LONG_CONTEXT,
     Reply,
     begin_response,
+    is_sanitized,
     post_bytes,
     read_reply,
     read_to_end,
@@ -23,9 +26,9 @@ from serving import (
 )
 
 EXACT = {"ignore_eos": True, "return_token_ids": True, "return_logits_hash": True}
-ALONE = ["--max-num-seqs=1", "--no-enable-prefix-caching", "--device=cpu", "--threads=1"]
 # Tens of megabytes of reply, far more than a socket holds, for little work.
 BULKY = {"prompt": [ID["q"]] * 500, "echo": True, "logprobs": 20, "n": 100, "max_tokens": 1}
+ECHOES = {"prompt": [ID["<|five|>"]] * 8000, "echo": True, "n": 128, "max_tokens": 1}  # 8 MB
 
 
 def bits(chunks):
@@ -45,10 +48,6 @@ def bits_from(server, request):
 
 def says_hello(server):
     return server.complete(HELLO).json()["choices"][0]["message"]["content"] == "Hello there"
-
-
-def is_sanitized(build):
-    return re.search(rb"__[at]san_init", (build / "keel").read_bytes())
 
 
 def mixed_request(number, longest):
@@ -198,6 +197,46 @@ def test_a_reader_that_stops_is_dropped(build, attentive, stream):
             assert stalled.recv(12) == b"HTTP/1.1 200"
             server.wait_for("keel:connections", 1)
         server.wait_for_load(0)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_unread_replies_are_limited_in_sum(build, attentive, stream):
+    request, limit = ECHOES | {"stream": stream}, 16 << 20
+    flags = ["--max-unread-mib=16", "--timeout=600"]
+    with serve(build, attentive, *flags) as server, ExitStack() as stack:
+        idlers = []
+        for count in range(1, 7):
+            idlers.append(stack.enter_context(server.send(post_bytes(request), small_window=True)))
+            server.wait_for("vllm:e2e_request_latency_seconds_count", count * request["n"])
+            assert idlers[-1].recv(1, socket.MSG_PEEK)
+            assert wait_until(lambda: server.metric("keel:unread_reply_bytes")) <= limit
+        with pytest.raises(IncompleteRead):
+            read_reply(idlers[0])
+        assert read_reply(idlers[-1]).status == 200
+        stack.close()
+        server.wait_for("keel:unread_reply_bytes", 0)
+
+
+def test_one_reply_may_be_larger_than_that_limit(build, attentive):
+    with (
+        serve(build, attentive, "--max-unread-mib=1") as server,
+        server.send(post_bytes(ECHOES), small_window=True) as slow,
+    ):
+        wait_until(lambda: server.metric("keel:unread_reply_bytes") > 1 << 20)
+        assert len(read_reply(slow).json()["choices"]) == ECHOES["n"]
+
+
+@pytest.mark.parametrize("chat", [False, True], ids=["completion", "chat"])
+def test_a_huge_prompt_is_refused_without_being_tokenized(build, attentive, chat):
+    """To this tokenizer a text is one word, and merging that one would take 300 MB."""
+    text = "a" * (15 << 20)
+    with serve(build, attentive, "--max-model-len=512") as server:
+        before = server.peak_memory()
+        error = server.complete({"messages": user(text)} if chat else {"prompt": text}).error(400)
+        assert error.code == "context_length_exceeded"
+        assert "more than 1024 tokens but the context holds 512" in error.message
+        assert is_sanitized(build) or server.peak_memory() - before < 12 * len(text)
+        assert "has 602 tokens" in server.complete({"prompt": "a" * 600}).error(400).message
 
 
 def test_a_reply_past_the_limit_is_refused(build, attentive):

@@ -48,6 +48,7 @@ http_server *http_server_create(struct event_base *base, int socket,
     if (server) {
         server->base = base;
         server->settings = *settings;
+        TAILQ_INIT(&server->laggards);
         server->listen_again = evtimer_new(base, on_listen_again, server);
     }
     if (server && server->listen_again) {
@@ -88,7 +89,7 @@ void http_server_destroy(http_server *server) {
 }
 
 http_load http_server_load(const http_server *server) {
-    return (http_load){server->connection_count, server->held_bytes};
+    return (http_load){server->connection_count, server->held_bytes, server->unread_bytes};
 }
 
 void http_release_body(http_server *server, size_t length) {

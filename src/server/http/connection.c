@@ -31,7 +31,9 @@ static void set_deadline(http_connection *connection) {
 /* A byte now and then earns no more time. */
 static void note_progress(http_connection *connection, size_t bytes) {
     connection->bytes_moved += bytes;
-    if (connection->bytes_moved >= BYTES_PER_DEADLINE) set_deadline(connection);
+    if (connection->bytes_moved < BYTES_PER_DEADLINE) return;
+    set_deadline(connection);
+    connection_note_reading(connection);
 }
 
 static bool is_idle(const http_connection *connection) {
@@ -144,7 +146,10 @@ static size_t send_output(http_connection *connection) {
 
 void connection_flush(http_connection *connection) {
     bool was_waiting = event_pending(connection->writable, EV_WRITE, NULL);
+    const size_t length = evbuffer_get_length(connection->output);
+    if (length > connection->output_bytes) connection->output_bytes = length;
     if (!was_waiting) send_output(connection);
+    connection_count_unread(connection);
     if (connection->broken || http_is_flushed(connection)) {
         bool goes_on = !connection->broken && connection->phase != CONNECTION_ANSWERED;
         if (!goes_on) event_active(connection->writable, EV_WRITE, 0);
@@ -178,6 +183,7 @@ static void on_writable(evutil_socket_t socket, short events, void *argument) {
     (void)socket, (void)events;
     http_connection *connection = argument;
     note_progress(connection, send_output(connection));
+    connection_count_unread(connection);
     if (connection->broken) {
         connection_close(connection);
     } else if (!http_is_flushed(connection)) {
@@ -228,6 +234,8 @@ void connection_close(http_connection *connection) {
     http_server *server = connection->server;
     http_watcher watcher = connection->watcher;
     if (watcher.on_hang_up) watcher.on_hang_up(watcher.argument);
+    connection->broken = true;
+    connection_count_unread(connection);
     free_event(connection->readable);
     free_event(connection->writable);
     free_event(connection->deadline);

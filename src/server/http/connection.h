@@ -32,6 +32,10 @@ struct http_connection {
     http_watcher watcher;
     buffer reply_headers;
     struct evbuffer *output;
+    /* Since it was last flushed: the most in `output`, which lets go of a body only at its end. */
+    size_t output_bytes, backlog_bytes;
+    size_t unread_bytes; /* its share of the server's */
+    TAILQ_ENTRY(http_connection) laggard_link;
 };
 
 struct http_server {
@@ -40,7 +44,8 @@ struct http_server {
     struct evconnlistener *listener; /* NULL once it drains */
     struct event *listen_again;
     LIST_HEAD(, http_connection) connections;
-    size_t connection_count, surplus_count, held_bytes;
+    size_t connection_count, surplus_count, held_bytes, unread_bytes;
+    TAILQ_HEAD(, http_connection) laggards; /* with unread bytes; who has read last comes last */
 };
 
 /* Takes over the socket, even if there is no memory to serve it. */
@@ -52,6 +57,12 @@ void connection_drain(http_connection *connection);
 
 /* Sends what the system will take of `output` now, and the rest when it can. */
 void connection_flush(http_connection *connection);
+
+/* Call it when the connection has been written to, flushed or broken. */
+void connection_count_unread(http_connection *connection);
+
+/* Call it when the client has read a fair amount. */
+void connection_note_reading(http_connection *connection);
 
 /* Call it when a connection has come or gone. */
 void http_server_recount(http_server *server);

@@ -24,6 +24,7 @@ typedef struct http_connection http_connection;
 
 typedef struct http_settings {
     int32_t max_connections;
+    size_t max_unread_bytes; /* see http_note_backlog */
     double timeout; /* seconds that a client may take over a head, or over 64 KiB of a body */
 
     void *context;
@@ -48,7 +49,7 @@ void http_server_close(http_server *server);
 void http_server_destroy(http_server *server);
 
 typedef struct http_load {
-    size_t connections, held_bytes;
+    size_t connections, held_bytes, unread_bytes;
 } http_load;
 
 http_load http_server_load(const http_server *server);
@@ -89,5 +90,10 @@ void http_stream_write(http_connection *connection, buffer *data, bool is_last);
 
 /* Whether the system has taken everything written so far. */
 bool http_is_flushed(const http_connection *connection);
+
+/* Says how much memory a handler holds because its connection is not flushed. That and the output
+ * are unread. Past `max_unread_bytes` in all, the clients that have not read for the longest are
+ * hung up on, but never the last. As with bodies, small amounts do not count. */
+void http_note_backlog(http_connection *connection, size_t bytes);
 
 #endif
