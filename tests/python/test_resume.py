@@ -8,17 +8,11 @@ from agent_models import FORMATS, READ, AgentModel, chat_tools
 from program import ID, batch, user
 from serving import serve
 from streams import joined, merge, resumption
+from traffic import PENALTIES, SCHEMA
 
 STREAM = {"stream": True, "return_token_ids": True, "stream_options": {"include_usage": True}}
 GREEDY = {"temperature": 0, "max_tokens": 9}
 RANDOM = {"prompt": "hello", "temperature": 4, "max_tokens": 24, "ignore_eos": True}
-PENALTIES = {"repetition_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 2}
-SCHEMA = {
-    "type": "object",
-    "properties": {"on": {"type": "boolean"}, "word": {"type": "string", "maxLength": 6}},
-    "required": ["on", "word"],
-    "additionalProperties": False,
-}
 
 
 @pytest.fixture(scope="module")
