@@ -49,7 +49,7 @@ target_include_directories(keel_objects PUBLIC include PRIVATE src)
 target_compile_definitions(keel_objects PRIVATE KEEL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(keel_objects PUBLIC PkgConfig::jansson PkgConfig::text_libraries
   PkgConfig::xxhash Threads::Threads ${CMAKE_DL_LIBS} m)
-foreach(layer base formats text ops backends models engine)
+foreach(layer json base formats text ops backends models engine)
   add_subdirectory(src/${layer})
 endforeach()
 

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "json/json.h"
 
 kl_path kl_path_join(const char *folder, const char *name) {
     kl_path path;
@@ -78,8 +79,9 @@ keel_status kl_load_json_object(const char *path, size_t flags, json_t **object,
     size_t length;
     const char *text = kl_mapping_text(&mapping, &length);
     json_error_t cause;
-    json_t *root = json_loadb(text, length, flags | JSON_ALLOW_NUL, &cause);
+    json_t *root = kl_json_parse(text, length, flags | JSON_ALLOW_NUL, &cause);
     kl_mapping_close(&mapping);
+    if (!root && kl_json_lacked_memory(&cause)) return KL_FAIL_MEMORY(error);
     if (!root) {
         return KL_FAIL(error, KEEL_BAD_FILE, "%s: not valid UTF-8 JSON at line %d, column %d: %s",
                        path, cause.line, cause.column, cause.text);

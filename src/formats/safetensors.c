@@ -1,6 +1,7 @@
 /* One file: a 64-bit little-endian length, a JSON header of that length, and then the tensors'
  * bytes, with no gap or overlap. */
 #include "formats/safetensors.h"
+#include "json/json.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -34,8 +35,9 @@ static keel_status parse_header(const kl_mapping *mapping, json_t **header, payl
                        mapping->size);
     }
     json_error_t cause;
-    *header = json_loadb((const char *)mapping->data + LENGTH_BYTES, length,
-                         JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &cause);
+    *header = kl_json_parse((const char *)mapping->data + LENGTH_BYTES, length,
+                            JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &cause);
+    if (!*header && kl_json_lacked_memory(&cause)) return KL_FAIL_MEMORY(error);
     if (!json_is_object(*header)) {
         return KL_FAIL(error, KEEL_BAD_FILE, "the safetensors header is damaged: %s",
                        *header ? "it is not a JSON object" : cause.text);

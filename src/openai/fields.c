@@ -8,6 +8,7 @@
 
 #include "openai/request.h"
 #include "openai/suggestion.h"
+#include "json/json.h"
 
 enum {
     COMPLETIONS = 1 << OPENAI_COMPLETIONS,
@@ -298,8 +299,7 @@ static const struct unsupported_field {
 
 /* ---- Fields that are not ours ---- */
 
-static bool is_listed(const json_t *value, const char *list_text) {
-    json_t *list = json_loads(list_text, 0, NULL);
+static bool is_listed(const json_t *value, const json_t *list) {
     bool listed = false;
     for (size_t i = 0; i < json_array_size(list) && !listed; i++) {
         const json_t *element = json_array_get(list, i);
@@ -307,13 +307,7 @@ static bool is_listed(const json_t *value, const char *list_text) {
         listed = json_is_number(element) ? is_between(value, number, number)
                                          : json_equal(element, value);
     }
-    json_decref(list);
     return listed;
-}
-
-static bool does_nothing(const struct unsupported_field *entry, const json_t *value) {
-    if (!entry->harmless) return json_is_null(value);
-    return is_empty_value(value) || is_listed(value, entry->harmless);
 }
 
 static bool is_field_of(openai_route route, const char *name) {
@@ -330,16 +324,25 @@ static const char *advice_on(const char *name) {
     return wraps ? "; put its fields at the top of the request" : "";
 }
 
+static bool check_does_nothing(const struct unsupported_field *entry, const json_t *value,
+                               openai_error *error) {
+    if (entry->harmless ? is_empty_value(value) : json_is_null(value)) return true;
+    const char *harmless = entry->harmless ? entry->harmless : "[]";
+    json_t *list = kl_json_parse(harmless, strlen(harmless), 0, NULL);
+    if (!list) return fail_for_memory(error);
+    const bool listed = is_listed(value, list);
+    json_decref(list);
+    return listed || openai_fail(error, OPENAI_UNSUPPORTED_PARAMETER, entry->name,
+                                 "%s is not supported%s", entry->name, advice_on(entry->name));
+}
+
 /* Clients send many fields that mean nothing to a model, so an unknown one passes, as in vLLM,
  * unless it belongs to the other route or is a slip of the finger away from one of ours. */
 static bool check_name(openai_route route, const char *name, const json_t *value,
                        openai_error *error) {
     if (is_field_of(route, name)) return true;
     for (const struct unsupported_field *entry = unsupported_fields; entry->name; entry++) {
-        if (strcmp(entry->name, name) != 0) continue;
-        return does_nothing(entry, value) ||
-               openai_fail(error, OPENAI_UNSUPPORTED_PARAMETER, name, "%s is not supported%s", name,
-                           advice_on(name));
+        if (strcmp(entry->name, name) == 0) return check_does_nothing(entry, value, error);
     }
     if (is_empty_value(value) || route == OPENAI_EMBEDDINGS) return true;
     suggestion search = {.typed = name};

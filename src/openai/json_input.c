@@ -1,11 +1,12 @@
-/* Jansson parses bodies. A pass before it enforces our limits and rewrites the two kinds of valid
- * JSON that real clients send and Jansson refuses. */
+/* Parses bodies. A first pass enforces our limits and rewrites the two kinds of valid JSON that
+ * real clients send and Jansson's values cannot hold. */
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "openai/request.h"
+#include "json/json.h"
 
 enum { ESCAPE_LENGTH = 6, HIGH_SURROGATE = 0xd800, LOW_SURROGATE = 0xdc00, SURROGATE_BITS = 0x3ff };
 
@@ -92,10 +93,13 @@ static bool scan_body(scanner *scan, openai_error *error) {
 
 static json_t *load_object(const buffer *text, openai_error *error) {
     json_error_t cause;
-    json_t *body = json_loadb(text->data, text->length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &cause);
+    json_t *body =
+        kl_json_parse(text->data, text->length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &cause);
     if (json_is_object(body)) return body;
     if (body) {
         openai_fail(error, OPENAI_INVALID_JSON, NULL, "a request must be a JSON object");
+    } else if (kl_json_lacked_memory(&cause)) {
+        fail_for_memory(error);
     } else if (json_error_code(&cause) == json_error_invalid_utf8) {
         openai_fail(error, OPENAI_INVALID_JSON, NULL, "the text is not UTF-8 at byte %d",
                     cause.position);
@@ -143,7 +147,7 @@ bool is_word(const json_t *value, const char *word) {
 }
 
 void write_json(buffer *out, const json_t *value, size_t flags) {
-    char *text = json_dumps(value ? value : json_null(), flags | JSON_ENCODE_ANY);
+    char *text = kl_json_print(value ? value : json_null(), flags | JSON_ENCODE_ANY);
     out->failed |= !text;
     if (text) buffer_text(out, text);
     free(text);

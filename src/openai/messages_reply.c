@@ -1,5 +1,6 @@
 /* The response of Anthropic's /v1/messages, whole or as events. */
 #include "openai/typed_events.h"
+#include "json/json.h"
 
 static const struct {
     const char *type, *key, *delta_type, *delta_key;
@@ -11,8 +12,10 @@ static const struct {
 
 /* Arguments that were cut short are no object, so they go where a chat's history puts them. */
 static void write_input(buffer *out, const reply_part *call) {
-    json_t *parsed = json_loadb(call->text.data, call->text.length,
-                                JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
+    json_error_t cause;
+    json_t *parsed = kl_json_parse(call->text.data, call->text.length,
+                                   JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &cause);
+    out->failed |= !parsed && kl_json_lacked_memory(&cause);
     if (parsed) {
         buffer_append(out, call->text.data, call->text.length);
     } else {

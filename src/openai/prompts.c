@@ -4,6 +4,7 @@
 
 #include "openai/request.h"
 #include "openai/tool_history.h"
+#include "json/json.h"
 
 static bool allocate_prompts(request *parsed, size_t count, openai_error *error) {
     if (count * (size_t)parsed->options.n > OPENAI_MAX_CHOICES) {
@@ -174,9 +175,9 @@ static bool render_chat(request *parsed, const keel_chat_template *chat_template
     const json_t *tools = given_field(body, "tools");
     const bool passes_tools = !is_empty_value(tools) && format != KEEL_TOOLS_GENERIC;
     json_t *messages = adapt_tool_history(given_field(body, "messages"), tools, format);
-    char *messages_text = json_dumps(messages, JSON_COMPACT),
-         *arguments_text = json_dumps(arguments, JSON_COMPACT);
-    char *tools_text = passes_tools ? json_dumps(tools, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
+    char *messages_text = kl_json_print(messages, JSON_COMPACT),
+         *arguments_text = kl_json_print(arguments, JSON_COMPACT);
+    char *tools_text = passes_tools ? kl_json_print(tools, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
     json_decref(messages);
     keel_chat chat = {
         .size = sizeof chat,

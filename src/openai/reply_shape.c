@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "openai/request.h"
+#include "json/json.h"
 
 static bool refuse(openai_error *error, const char *name, const char *expected) {
     return openai_fail(error, OPENAI_INVALID_VALUE, name, "%s must be %s", name, expected);
@@ -28,8 +29,10 @@ static bool set_part(answer_format *answer, const char *param, json_t *part, ope
 /* As in vLLM, a schema may come as a string. */
 static bool set_schema(answer_format *answer, const char *param, const char *path, json_t *schema,
                        openai_error *error) {
-    json_t *parsed = json_is_string(schema) ? json_loads(json_string_value(schema), 0, NULL)
-                                            : json_incref(schema);
+    const char *text = json_string_value(schema);
+    json_error_t cause;
+    json_t *parsed = text ? kl_json_parse(text, strlen(text), 0, &cause) : json_incref(schema);
+    if (text && !parsed && kl_json_lacked_memory(&cause)) return fail_for_memory(error);
     if (json_is_object(parsed) || json_is_boolean(parsed))
         return set_part(answer, param, json_pack("{s:o, s:s}", "json", parsed, "name", path),
                         error);
@@ -136,7 +139,7 @@ static bool shape_chat(request *parsed, keel_model *model, const json_t *body, c
     const json_t *tools = given_field(body, "tools");
     const buffer *ids = &parsed->prompts[0].ids;
     char *tools_text =
-        is_empty_value(tools) ? NULL : json_dumps(tools, JSON_COMPACT | JSON_ENCODE_ANY);
+        is_empty_value(tools) ? NULL : kl_json_print(tools, JSON_COMPACT | JSON_ENCODE_ANY);
     keel_reply_options options = {.size = sizeof options,
                                   .prompt = ids_in(ids),
                                   .prompt_count = id_count(ids),
@@ -180,7 +183,7 @@ static bool shape_completion(request *parsed, const char *part, const answer_for
 bool read_reply_shape(request *parsed, keel_model *model, const json_t *body, openai_error *error) {
     answer_format answer = {0};
     bool valid = read_answer_format(&answer, body, error);
-    char *part = valid && answer.part ? json_dumps(answer.part, JSON_COMPACT) : NULL;
+    char *part = valid && answer.part ? kl_json_print(answer.part, JSON_COMPACT) : NULL;
     if (valid && answer.part && !part) valid = fail_for_memory(error);
     if (valid) {
         valid = parsed->route == OPENAI_CHAT ? shape_chat(parsed, model, body, part, &answer, error)

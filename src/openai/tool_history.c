@@ -111,8 +111,8 @@ static json_t *take_result(json_t *messages, size_t first, const json_t *call) {
 }
 
 static bool split_calls(json_t *split, json_t *given) {
-    json_t *messages = json_copy(given);
-    bool added = messages != NULL;
+    json_t *messages = json_array();
+    bool added = json_array_extend(messages, given) == 0;
     for (size_t i = 0; added && i < json_array_size(messages); i++) {
         json_t *message = json_array_get(messages, i);
         const json_t *calls = given_field(message, "tool_calls");

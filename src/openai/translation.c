@@ -27,7 +27,8 @@ bool translate(translation *self, openai_route route, json_t *body, openai_error
 }
 
 void translation_begin(translation *self, json_t *body, const char *const *own_fields) {
-    self->chat = json_copy(body);
+    self->chat = json_object(); /* json_copy leaves out what it has no memory for */
+    self->failed |= json_object_update(self->chat, body) != 0;
     for (; *own_fields; own_fields++) json_object_del(self->chat, *own_fields);
     json_object_del(self->chat, "messages");
     self->messages = translation_list(self, self->chat, "messages");

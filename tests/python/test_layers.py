@@ -8,8 +8,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 # A layer may use those before it in its own list, and keel.h.
-LIBRARY = ["base", "formats", "text", "ops", "backends", "models", "engine"]
-PROGRAM = ["terminal", "hub", "openai", "verify", "server", "cli"]
+LIBRARY = ["json", "base", "formats", "text", "ops", "backends", "models", "engine"]
+PROGRAM = ["json", "terminal", "hub", "openai", "verify", "server", "cli"]
 # The reference's scalar arithmetic is also compiled into the GPU kernels.
 EXCEPTIONS = {("src/ops/scalar.h", "src/backends/gpu/kernels/dialect.h")}
 

@@ -1,4 +1,5 @@
 #include "text/chat/json_value.h"
+#include "json/json.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -93,10 +94,10 @@ static void convert_parsed(kl_run *run, void *argument) {
 }
 
 kl_value kl_value_parse_json(kl_run *run, const char *text, size_t length, json_error_t *cause) {
-    conversion job = {.json = json_loadb(mend_surrogates(run, text, length), length,
-                                         JSON_DECODE_ANY | JSON_ALLOW_NUL, cause)};
+    conversion job = {.json = kl_json_parse(mend_surrogates(run, text, length), length,
+                                            JSON_DECODE_ANY | JSON_ALLOW_NUL, cause)};
     if (!job.json) {
-        if (json_error_code(cause) != json_error_out_of_memory) return job.value;
+        if (!kl_json_lacked_memory(cause)) return job.value;
         kl_run_fail_as(run, KEEL_OUT_OF_MEMORY, "out of memory");
     }
     const keel_status status = kl_run_guard(run, convert_parsed, &job);

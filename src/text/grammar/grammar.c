@@ -4,6 +4,7 @@
 #include "text/grammar/parts.h"
 #include "text/grammar/schema.h"
 #include "text/utf8.h"
+#include "json/json.h"
 
 enum { MOST_SOURCE_BYTES = 4 << 20 };
 
@@ -11,10 +12,11 @@ enum { MOST_SOURCE_BYTES = 4 << 20 };
 static json_t *parse(kl_compiler *compiler, kl_span source) {
     const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
     json_error_t error;
-    json_t *value = json_loadb(source.data, source.length, flags, &error);
+    json_t *value = kl_json_parse(source.data, source.length, flags, &error);
     if (!value && json_error_code(&error) == json_error_numeric_overflow)
-        value = json_loadb(source.data, source.length, flags | JSON_DECODE_INT_AS_REAL, &error);
+        value = kl_json_parse(source.data, source.length, flags | JSON_DECODE_INT_AS_REAL, &error);
     if (value) return value;
+    if (kl_json_lacked_memory(&error)) return kl_out_of_memory(compiler);
     return kl_refuse(compiler, KEEL_INVALID_ARGUMENT, "not JSON at line %d, column %d: %s",
                      error.line, error.column, error.text);
 }

@@ -8,6 +8,7 @@
 #include "base/options.h"
 #include "base/sizes.h"
 #include "text/chat/template.h"
+#include "json/json.h"
 
 enum { PROMPT_TAIL_TOKENS = 24 };
 
@@ -58,9 +59,9 @@ static keel_status find_thinking(const keel_chat_template *chat_template,
 static keel_status parse(const char *text, const char *field, json_t **value, keel_error *error) {
     if (!text) return KEEL_OK;
     json_error_t cause;
-    *value = json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, &cause);
+    *value = kl_json_parse(text, strlen(text), JSON_DECODE_ANY | JSON_ALLOW_NUL, &cause);
     if (*value) return KEEL_OK;
-    if (json_error_code(&cause) == json_error_out_of_memory) return KL_FAIL_MEMORY(error);
+    if (kl_json_lacked_memory(&cause)) return KL_FAIL_MEMORY(error);
     return REFUSE(field, "%s is not JSON: %s", field, cause.text);
 }
 
@@ -140,7 +141,7 @@ static keel_status compile_grammar(keel_reply_format *format, const keel_tokeniz
     json_t *answer = NULL;
     KL_TRY(parse(options->answer, "answer", &answer, error));
     json_t *parts = kl_reply_grammar(format, answer, options);
-    char *source = parts ? json_dumps(parts, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
+    char *source = parts ? kl_json_print(parts, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
     json_decref(parts);
     json_decref(answer);
     if (!source) return KL_FAIL_MEMORY(error);

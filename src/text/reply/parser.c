@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "text/reply/format.h"
+#include "json/json.h"
 
 typedef enum place {
     AT_START,
@@ -209,13 +210,21 @@ static const char *as_json_word(const char *text, size_t length) {
     return NULL;
 }
 
+/* NULL if the text is not JSON. */
+static json_t *parse_json(keel_reply_parser *self, const char *text, size_t length, size_t flags) {
+    json_error_t cause;
+    json_t *value =
+        kl_json_parse(text, length, flags | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &cause);
+    self->failed |= !value && kl_json_lacked_memory(&cause);
+    return value;
+}
+
 /* A value is JSON if it reads as a type other than a string that its schema allows, or if the
  * schema allows no string. */
 static void give_whole_value(keel_reply_parser *self, size_t length) {
     const char *word = as_json_word(rest(self), length), *text = word ? word : rest(self);
     const size_t text_length = word ? strlen(word) : length;
-    json_t *value = json_loadb(text, text_length,
-                               JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
+    json_t *value = parse_json(self, text, text_length, JSON_DECODE_ANY);
     const bool may_be_string = self->value_types & 1U << JSON_STRING;
     if (value && (!may_be_string ||
                   (!json_is_string(value) && self->value_types & 1U << json_typeof(value)))) {
@@ -335,8 +344,7 @@ static void listen_to_trial(void *argument, const keel_reply_piece *piece) {
     } else if (piece->kind == KEEL_PIECE_ARGUMENTS) {
         add_draft_arguments(self, piece);
     } else if (piece->kind == KEEL_PIECE_CALL_END) {
-        json_t *value = json_loadb(arguments->data, arguments->length,
-                                   JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
+        json_t *value = parse_json(self, arguments->data, arguments->length, 0);
         self->draft_open = false;
         self->disproved |= !value;
         json_decref(value);

@@ -1,6 +1,7 @@
 #include "text/tokenizer/json_cursor.h"
 
 #include "text/utf8.h"
+#include "json/json.h"
 
 static bool fail(kl_json_cursor *cursor) {
     cursor->failed = true;
@@ -43,11 +44,13 @@ bool kl_json_next_member(kl_json_cursor *cursor, size_t index, kl_buffer *key) {
 
 json_t *kl_json_read_value(kl_json_cursor *cursor) {
     json_error_t outcome;
-    json_t *value = json_loadb(cursor->at, (size_t)(cursor->end - cursor->at),
-                               JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, &outcome);
+    json_t *value =
+        kl_json_parse(cursor->at, (size_t)(cursor->end - cursor->at),
+                      JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, &outcome);
     if (value) {
         cursor->at += outcome.position;
     } else {
+        cursor->lacked_memory |= kl_json_lacked_memory(&outcome);
         fail(cursor);
     }
     return value;
@@ -99,7 +102,7 @@ kl_json_cursor kl_json_set_aside(kl_json_cursor *cursor) {
             depth++;
         } else if ((*at == ']' || *at == '}') && --depth == 0) {
             cursor->at = at + 1;
-            return (kl_json_cursor){start, cursor->at, false};
+            return (kl_json_cursor){.at = start, .end = cursor->at};
         }
     }
     fail(cursor);

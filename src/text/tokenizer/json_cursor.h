@@ -1,6 +1,6 @@
 /* Walks over JSON text without building a tree. A vocabulary and its merges are half a million
  * small values, whose tree would cost Jansson a second and a hundred megabytes. Anything but
- * punctuation and a string or an integer in its plainest form is still Jansson's to parse. */
+ * punctuation and a string or an integer in its plainest form is still parsed in full. */
 #ifndef KEEL_TEXT_TOKENIZER_JSON_CURSOR_H
 #define KEEL_TEXT_TOKENIZER_JSON_CURSOR_H
 
@@ -11,7 +11,7 @@
 /* Once the text is not what a call expects, `failed` stays set and no call finds anything. */
 typedef struct kl_json_cursor {
     const char *at, *end;
-    bool failed;
+    bool failed, lacked_memory;
 } kl_json_cursor;
 
 /* The next byte that is not white space; NUL at the end or after a failure. */

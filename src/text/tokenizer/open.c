@@ -48,7 +48,7 @@ static void outline_model(kl_json_cursor *cursor, kl_buffer *key, kl_model_json 
 
 /* Parses all of the file but the vocabulary and the merges. */
 static bool outline(kl_span text, json_t *root, kl_model_json *model) {
-    kl_json_cursor cursor = {text.data, text.data + text.length, false};
+    kl_json_cursor cursor = {.at = text.data, .end = text.data + text.length};
     kl_buffer key = {0};
     for (size_t i = 0; kl_json_next_member(&cursor, i, &key); i++) {
         if (strcmp(key.data, "model") == 0 && kl_json_peek(&cursor) == '{') {
@@ -62,7 +62,7 @@ static bool outline(kl_span text, json_t *root, kl_model_json *model) {
     return !cursor.failed && cursor.at == cursor.end;
 }
 
-/* Has Jansson say where the file is not JSON. Gives KEEL_OK if it is. */
+/* Says where the file is not JSON. Gives KEEL_OK if it is. */
 static keel_status check_syntax(const char *path, keel_error *error) {
     json_t *root;
     KL_TRY(kl_load_json_object(path, 0, &root, error));
@@ -80,6 +80,7 @@ static keel_status read_sections(keel_tokenizer *tokenizer, const char *path, kl
         return KL_FAIL_MEMORY(error);
     }
     keel_status status = kl_in_context(kl_read_model(tokenizer, model, error), "model", error);
+    if (model->vocab.lacked_memory || model->merges.lacked_memory) return KL_FAIL_MEMORY(error);
     if (model->vocab.failed || model->merges.failed) KL_TRY(check_syntax(path, error));
     if (status == KEEL_OK) status = kl_read_added_tokens(tokenizer, root, error);
     if (status == KEEL_OK) status = kl_read_components(tokenizer, root, error);

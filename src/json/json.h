@@ -1,0 +1,22 @@
+/* JSON text to Jansson's values and back, for the library and the program alike.
+ *
+ * Jansson 2.14's own reader and writer ignore some failed allocations: they then drop bytes from a
+ * string, overrun a buffer or call valid text invalid. These report each one. */
+#ifndef KEEL_JSON_JSON_H
+#define KEEL_JSON_JSON_H
+
+#include <jansson.h>
+#include <stdbool.h>
+
+/* As json_loadb, with the same flags and error codes. */
+json_t *kl_json_parse(const char *text, size_t length, size_t flags, json_error_t *error);
+
+/* Whether that is why kl_json_parse failed. */
+static inline bool kl_json_lacked_memory(const json_error_t *error) {
+    return json_error_code(error) == json_error_out_of_memory;
+}
+
+/* As json_dumps. */
+char *kl_json_print(const json_t *value, size_t flags);
+
+#endif
