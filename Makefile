@@ -20,7 +20,7 @@ ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_AMD_TARGETS=gfx1151 -DKEEL_SANITIZE
 TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
 
 .PHONY: all bench demo install package llama-adapter test test-all test-arm test-debian mutants
-.PHONY: lint format clean test-build venv
+.PHONY: test-sanitized lint format clean test-build venv
 .NOTPARALLEL:
 
 all:
@@ -47,13 +47,16 @@ llama-adapter:
 
 test: test-build venv
 	$(CTEST) build
+	$(PYTEST) -m "not slow"
+
+test-sanitized:
+	@scripts/install-packages.sh build test
 	$(call cmake_build,build-asan,$(ASAN))
 	$(CTEST) build-asan
 	$(call cmake_build,build-tsan,$(TSAN))
 	$(CTEST) build-tsan --label-regex threads
-	$(PYTEST) -m "not slow"
 
-test-all: test mutants
+test-all: test test-sanitized mutants
 	@scripts/install-packages.sh browser package shells
 	@scripts/install-python-packages.sh "$(VENV)" slow
 	$(PYTEST) -m slow
