@@ -29,6 +29,8 @@ add_compile_definitions(_GNU_SOURCE)
 # the compiler. Asserts guard our own invariants and stay on in every build.
 add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno -UNDEBUG
   -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wvla -Wstrict-prototypes -Wmissing-prototypes)
+# Integer constants are enumerators here, and meet floats as any integer may.
+add_compile_options($<$<C_COMPILER_ID:Clang>:-Wno-enum-float-conversion>)
 if(KEEL_WERROR)
   add_compile_options(-Werror)
 endif()
