@@ -21,6 +21,7 @@ if(NOT KEEL_PROGRAM)
 endif()
 
 install(TARGETS keel)
+install(FILES ${PROJECT_SOURCE_DIR}/deploy/keel@.service DESTINATION lib/systemd/system)
 set(data ${CMAKE_INSTALL_DATAROOTDIR})
 install(FILES completion/keel.bash DESTINATION ${data}/bash-completion/completions RENAME keel)
 install(FILES completion/keel.fish DESTINATION ${data}/fish/vendor_completions.d)

@@ -29,7 +29,7 @@ def libraries(prefix):
 def test_the_files_are_these(prefix, libraries):
     version = run(prefix / "bin/keel", "--version").split()[1]
     lib = libraries.relative_to(prefix)
-    expected = f"""bin/keel include/keel.h {lib}/pkgconfig/keel.pc
+    expected = f"""bin/keel include/keel.h {lib}/pkgconfig/keel.pc lib/systemd/system/keel@.service
         {lib}/libkeel.so {lib}/libkeel.so.0 {lib}/libkeel.so.{version}
         share/man/man1/keel.1 share/doc/keel/LICENSE share/bash-completion/completions/keel
         share/zsh/site-functions/_keel share/fish/vendor_completions.d/keel.fish"""
