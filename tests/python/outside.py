@@ -18,6 +18,7 @@ def run(*command, status=0, cwd="/", stderr=subprocess.PIPE, **variables) -> str
         stdout=subprocess.PIPE,
         stderr=stderr,
         text=True,
+        timeout=3600,  # only a hang takes this long
     )
     assert result.returncode == status, f"{result.stdout[-4000:]}{result.stderr}"
     return result.stderr if status else result.stdout
