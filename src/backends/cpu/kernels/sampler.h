@@ -227,8 +227,8 @@ static float apply_mask(float *logits, int32_t count, const uint32_t *mask) {
 static void apply_edits(distribution *row, float *edited, const kl_sampling *how,
                         const kl_logit_edit *edits, const uint32_t *mask) {
     memcpy(edited, row->logits, (size_t)row->vocabulary * sizeof *edited);
-    for (const kl_logit_edit *edit = edits; edit < edits + how->edit_count; edit++) {
-        edited[edit->token] = kl_edited_logit(row->logits[edit->token], edit, how);
+    for (int32_t i = 0; i < how->edit_count; i++) {
+        edited[edits[i].token] = kl_edited_logit(row->logits[edits[i].token], &edits[i], how);
     }
     row->logits = edited;
     row->top =
