@@ -67,6 +67,7 @@ def test_a_class_holds_what_it_does_in_both_readings(small_vocabulary, pattern):
         (r"\p{Lu}\p{L}\P{N}", "É日-"),
         (r"\u00e9\u{1F600}\uD83D\uDE00\U0001F600", "é😀😀😀"),
         (r"(?<a>x)(?P<b>y)\.\/\t\0", "xy./\t\0"),
+        (r"\012\00\0123[\041]\08", "\n\0\n3!\x008"),
         (r"\Aa{b}{\z", "a{b}{"),
         (r"[\w-.][^]", "-\n"),
         ("", ""),

@@ -141,6 +141,17 @@ static int32_t read_numeric_escape(kl_regex_parser *parser, size_t count) {
     return 0x10000 + ((value & 0x3FF) << 10 | (read_hexadecimal(parser, 4) & 0x3FF));
 }
 
+/* What follows \0: up to two more digits, in JavaScript as in Python. */
+static int32_t read_octal(kl_regex_parser *parser) {
+    int32_t value = 0;
+    for (int i = 0; i < 2 && parser->offset < parser->pattern.length; i++, parser->offset++) {
+        const char digit = parser->pattern.data[parser->offset];
+        if (digit < '0' || digit > '7') break;
+        value = 8 * value + (digit - '0');
+    }
+    return value;
+}
+
 static int32_t read_character(kl_regex_parser *parser) {
     if (parser->offset < parser->pattern.length)
         return kl_utf8_next(parser->pattern.data, &parser->offset);
@@ -154,7 +165,7 @@ static int32_t read_member(reading *self, kl_buffer *set) {
     kl_regex_parser *parser = self->parser;
     if (!kl_regex_skip(parser, "\\")) return read_character(parser);
     const int32_t letter = read_character(parser), lower = letter | 0x20;
-    if (letter == '0') return 0;
+    if (letter == '0') return read_octal(parser);
     if (letter == 'k' || (letter >= '1' && letter <= '9'))
         kl_regex_unsupported(parser, "a back-reference");
     if (lower < 'a' || lower > 'z') return letter;
