@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "openai/suggestion.h"
+#include "verify/oracle.h"
 
 #define AT(member) offsetof(gate_command, member)
 
@@ -47,7 +48,7 @@ static keel_status read_files(gate_command *run, const char *anchor_path, keel_e
     keel_status status = anchor_path ? anchor_read(anchor_path, &run->expected, error) : KEEL_OK;
     if (status != KEEL_OK || !run->oracle_path) return status;
     run->setting.oracle = &run->oracle;
-    status = anchor_read_document(run->oracle_path, ORACLE_FORMAT, &run->oracle, error);
+    status = oracle_read(run->oracle_path, &run->oracle, error);
     if (status == KEEL_OK) receipt_add_evidence(run->evidence.receipt, run->oracle_path);
     return status;
 }

@@ -28,6 +28,7 @@ void anchor_free(anchor *cases) {
     buffer_free(&cases->cases);
     json_decref(cases->document);
     json_decref(cases->prompt_files);
+    json_decref(cases->by_prompt);
     *cases = (anchor){0};
 }
 

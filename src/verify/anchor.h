@@ -36,6 +36,7 @@ typedef struct anchor {
     buffer cases;         /* anchor_case */
     size_t repeats;       /* consecutive cases that are runs of one prompt */
     json_t *prompt_files; /* the paths of those that were read beside an .npy file */
+    json_t *by_prompt;    /* of an oracle: from a prompt's bytes to the indices of its cases */
 } anchor;
 
 static inline size_t case_count(const anchor *cases) {

@@ -1,6 +1,7 @@
 #include "verify/npz.h"
 
 #include "verify/failure.h"
+#include "verify/whole_file.h"
 
 #define ENTRY_MAGIC "PK\1\2"
 #define END_MAGIC "PK\5\6"
@@ -136,21 +137,37 @@ static keel_status read_member(const char *label, const buffer *file, size_t ent
     return npy_parse(label, &member, array, error);
 }
 
-keel_status npz_find(const char *path, const buffer *file, const char *name, npy_array *array,
-                     keel_error *error) {
+keel_status npz_open(const char *path, npz_reader *reader, keel_error *error) {
+    *reader = (npz_reader){.path = path, .entries = json_object()};
+    VERIFY_TRY(read_whole_file(path, NPZ_MOST_BYTES, &reader->file, error));
+    const buffer *file = &reader->file;
     const size_t end = file->length - END_SIZE;
     if (!has_text(file, end, END_MAGIC)) return VERIFY_FAIL(error, "%s is cut short", path);
-    char label[sizeof error->message];
-    snprintf(label, sizeof label, "%s in %s", name, path);
     size_t entry = get(file, end + END_DIRECTORY_OFFSET, 4);
     while (has_text(file, entry, ENTRY_MAGIC)) {
-        const size_t name_length = get(file, entry + ENTRY_NAME_LENGTH, 2);
-        if (name_length == strlen(name) + strlen(SUFFIX) &&
-            has_text(file, entry + ENTRY_SIZE, name)) {
-            return read_member(label, file, entry, array, error);
+        const size_t name = entry + ENTRY_SIZE, length = get(file, entry + ENTRY_NAME_LENGTH, 2);
+        const size_t stem = length - strlen(SUFFIX);
+        if (stem < length && has_text(file, name + stem, SUFFIX) &&
+            json_object_setn_new_nocheck(reader->entries, file->data + name, stem,
+                                         json_integer((json_int_t)entry)) != 0) {
+            return VERIFY_FAIL_MEMORY(error);
         }
-        entry += ENTRY_SIZE + name_length + get(file, entry + ENTRY_EXTRA_LENGTH, 2) +
-                 get(file, entry + ENTRY_COMMENT_LENGTH, 2);
+        entry = name + length + get(file, entry + ENTRY_EXTRA_LENGTH, 2) +
+                get(file, entry + ENTRY_COMMENT_LENGTH, 2);
     }
-    return VERIFY_FAIL(error, "%s has no array named %s", path, name);
+    return KEEL_OK;
+}
+
+void npz_close(npz_reader *reader) {
+    buffer_free(&reader->file);
+    json_decref(reader->entries);
+}
+
+keel_status npz_find(const npz_reader *reader, const char *name, npy_array *array,
+                     keel_error *error) {
+    const json_t *entry = json_object_get(reader->entries, name);
+    if (!entry) return VERIFY_FAIL(error, "%s has no array named %s", reader->path, name);
+    char label[sizeof error->message];
+    snprintf(label, sizeof label, "%s in %s", name, reader->path);
+    return read_member(label, &reader->file, (size_t)json_integer_value(entry), array, error);
 }

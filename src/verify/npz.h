@@ -2,6 +2,7 @@
 #ifndef KEEL_VERIFY_NPZ_H
 #define KEEL_VERIFY_NPZ_H
 
+#include <jansson.h>
 #include <stdio.h>
 
 #include "verify/npy.h"
@@ -24,8 +25,18 @@ void npz_add(npz_writer *writer, const char *name, const char *type, const char 
              const buffer *data);
 keel_status npz_finish(npz_writer *writer, keel_error *error);
 
-/* Finds an array in a file's bytes and tests its checksum. `path` is for messages. */
-keel_status npz_find(const char *path, const buffer *file, const char *name, npy_array *array,
+typedef struct npz_reader {
+    const char *path;
+    buffer file;
+    json_t *entries; /* from a member's name to the offset of its entry in the directory */
+} npz_reader;
+
+/* Reads the whole file. Close the reader in either case. */
+keel_status npz_open(const char *path, npz_reader *reader, keel_error *error);
+void npz_close(npz_reader *reader);
+
+/* Finds an array, which points into the reader, and tests its checksum. */
+keel_status npz_find(const npz_reader *reader, const char *name, npy_array *array,
                      keel_error *error);
 
 #endif

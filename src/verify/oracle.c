@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "verify/failure.h"
+
 /* Well above what rounding alone does; docs/gate.md has the measurements. */
 static const float FINE_TOLERANCE = 0.05F, COARSE_TOLERANCE = 1;
 
@@ -13,6 +15,26 @@ float oracle_default_tolerance(const keel_model *model, const char *numerics) {
         coarse = coarse || strchr(tensor->type, 'Q');
     }
     return coarse ? COARSE_TOLERANCE : FINE_TOLERANCE;
+}
+
+static json_t *cases_with(const anchor *oracle, const buffer *prompt) {
+    return json_object_getn(oracle->by_prompt, prompt->data, prompt->length);
+}
+
+keel_status oracle_read(const char *path, anchor *oracle, keel_error *error) {
+    VERIFY_TRY(anchor_read_document(path, ORACLE_FORMAT, oracle, error));
+    oracle->by_prompt = json_object();
+    for (size_t i = 0; i < case_count(oracle); i++) {
+        const buffer *prompt = &case_at(oracle, i)->prompt;
+        if (!cases_with(oracle, prompt)) {
+            json_object_setn_new_nocheck(oracle->by_prompt, prompt->data, prompt->length,
+                                         json_array());
+        }
+        if (json_array_append_new(cases_with(oracle, prompt), json_integer((json_int_t)i)) != 0) {
+            return VERIFY_FAIL_MEMORY(error);
+        }
+    }
+    return KEEL_OK;
 }
 
 /* A token that the oracle does not list is at most as likely as the last that it does. */
@@ -36,9 +58,10 @@ static size_t positions_in_common(const buffer *a, const buffer *b) {
 
 oracle_error oracle_compare(const anchor *oracle, const buffer *prompt, const buffer *tokens) {
     oracle_error worst = {0};
-    for (size_t i = 0; i < case_count(oracle); i++) {
-        const anchor_case *candidate = case_at(oracle, i);
-        if (!same_bytes(&candidate->prompt, prompt)) continue;
+    const json_t *indices = cases_with(oracle, prompt);
+    for (size_t i = 0; i < json_array_size(indices); i++) {
+        const anchor_case *candidate =
+            case_at(oracle, (size_t)json_integer_value(json_array_get(indices, i)));
         const size_t covered = positions_in_common(&candidate->tokens, tokens);
         if (covered > worst.covered) {
             worst = (oracle_error){.scores = &candidate->tokens, .covered = covered};

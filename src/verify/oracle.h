@@ -12,6 +12,9 @@ typedef struct oracle_error {
     int32_t token;
 } oracle_error;
 
+/* Free the oracle in either case. */
+keel_status oracle_read(const char *path, anchor *oracle, keel_error *error);
+
 oracle_error oracle_compare(const anchor *oracle, const buffer *prompt, const buffer *tokens);
 
 /* The error in nats that rounding alone stays below, for this model and profile. */

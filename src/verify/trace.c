@@ -13,6 +13,7 @@ static const uint64_t HASH_FACTOR = 0x9e3779b97f4a7c15;
 typedef struct recorder {
     trace *traced;
     json_t *ops;
+    json_t *latest; /* from an op's name to its last entry */
     bool keeps_values;
     bool hashes_bf16; /* another device of this profile may have only that rounding */
     buffer rounded;   /* one row */
@@ -34,16 +35,25 @@ static trace_array *array_at(const trace *traced, size_t index) {
 }
 
 trace_array *trace_values(const trace *traced, const json_t *output) {
-    const char *name = document_text(output, "array");
-    for (size_t i = 0; name[0] && array_at(traced, i); i++) {
-        if (strcmp(array_at(traced, i)->name, name) == 0) return array_at(traced, i);
+    const json_t *place = json_object_get(traced->places, document_text(output, "array"));
+    return place ? array_at(traced, (size_t)json_integer_value(place)) : NULL;
+}
+
+trace_array *trace_add_values(trace *traced, const json_t *output) {
+    const trace_array array = {.name = document_text(output, "array")};
+    const size_t index = traced->arrays.length / sizeof array;
+    if (!traced->places) traced->places = json_object();
+    if (json_object_set_new(traced->places, array.name, json_integer((json_int_t)index)) != 0) {
+        return NULL;
     }
-    return NULL;
+    buffer_append(&traced->arrays, &array, sizeof array);
+    return array_at(traced, index);
 }
 
 void trace_free(trace *traced) {
     for (size_t i = 0; array_at(traced, i); i++) buffer_free(&array_at(traced, i)->values);
     buffer_free(&traced->arrays);
+    json_decref(traced->places);
     json_decref(traced->document);
     *traced = (trace){0};
 }
@@ -67,9 +77,7 @@ static void add_array(recorder *self, json_t *output, const keel_op *op, size_t 
     if (is_later) buffer_format(&name, "@%d", op->rows->position);
     set(self, output, "array", name.failed ? NULL : json_string(name.data));
     buffer_free(&name);
-    const trace_array array = {.name = document_text(output, "array")};
-    buffer_append(&self->traced->arrays, &array, sizeof array);
-    self->failed |= self->traced->arrays.failed;
+    self->failed |= !trace_add_values(self->traced, output);
 }
 
 static json_t *new_output(recorder *self, const keel_op *op, size_t index, bool is_later) {
@@ -117,16 +125,13 @@ static bool continues(const json_t *entry, const keel_op *op) {
 
 /* The entries of one op stay together, so that the list is in the order of the forward pass. */
 static json_t *entry_for(recorder *self, const keel_op *op) {
-    const size_t count = json_array_size(self->ops);
-    size_t after = count;
-    for (; after; after--) {
-        const char *name = document_text(json_array_get(self->ops, after - 1), "name");
-        if (strcmp(name, op->name) == 0) break;
-    }
-    json_t *entry = after ? json_array_get(self->ops, after - 1) : NULL;
-    if (entry && continues(entry, op)) return entry;
-    entry = new_entry(self, op, after != 0);
-    self->failed |= json_array_insert_new(self->ops, after ? after : count, entry) != 0;
+    json_t *last = json_object_get(self->latest, op->name);
+    if (last && continues(last, op)) return last;
+    size_t place = json_array_size(self->ops);
+    while (last && json_array_get(self->ops, place - 1) != last) place--;
+    json_t *entry = new_entry(self, op, last != NULL);
+    set(self, self->latest, op->name, json_incref(entry));
+    self->failed |= json_array_insert_new(self->ops, place, entry) != 0;
     return self->failed ? NULL : entry;
 }
 
@@ -262,10 +267,12 @@ keel_status trace_run(keel_model *model, const keel_options *options, const trac
     *traced = (trace){0};
     keel_context *context;
     VERIFY_TRY(keel_context_create(model, options, &context, error));
-    recorder self = {.traced = traced, .keeps_values = request->keeps_values};
+    recorder self = {
+        .traced = traced, .latest = json_object(), .keeps_values = request->keeps_values};
     const keel_status status = observe(&self, context, request, error);
     keel_context_destroy(context);
     buffer_free(&self.rounded);
+    json_decref(self.latest);
     VERIFY_TRY(status);
     if (self.value_bytes > NPZ_MOST_BYTES) {
         return VERIFY_FAIL_AS(error, KEEL_INVALID_ARGUMENT,

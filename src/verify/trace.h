@@ -15,7 +15,8 @@ typedef struct trace_array {
 /* Each function that fills in a trace does so in either case: free it. */
 typedef struct trace {
     json_t *document;
-    buffer arrays; /* trace_array */
+    buffer arrays;  /* trace_array */
+    json_t *places; /* from an array's name to its index */
 } trace;
 
 typedef struct trace_request {
@@ -44,6 +45,9 @@ void trace_free(trace *traced);
 
 /* The values of an element of an op's "outputs", or NULL if they were not kept. */
 trace_array *trace_values(const trace *traced, const json_t *output);
+
+/* Adds an empty array for an output that names one. NULL if there is no memory. */
+trace_array *trace_add_values(trace *traced, const json_t *output);
 
 /* The nearest BF16 value, ties to even. */
 float round_to_bf16(float value);

@@ -122,18 +122,37 @@ static void compare_output(comparer *self, const json_t *op_a, const json_t *op_
     result->differing += any;
 }
 
+/* From each name to the list of the entries that have it, or NULL if there is no memory. */
+static json_t *group_by_name(const json_t *ops) {
+    json_t *groups = json_object(), *op;
+    size_t index;
+    json_array_foreach(ops, index, op) {
+        const char *name = document_text(op, "name");
+        if (!json_object_get(groups, name)) json_object_set_new(groups, name, json_array());
+        if (json_array_append(json_object_get(groups, name), op) == 0) continue;
+        json_decref(groups);
+        return NULL;
+    }
+    return groups;
+}
+
+/* Without the memory for the groups, it looks through all the entries each time. */
 trace_comparison trace_compare(const trace *a, const trace *b, double tolerance, heat_map *map) {
     comparer self = {{a, b}, tolerance, map, {0}};
+    const json_t *ops_b = json_object_get(b->document, "ops");
+    json_t *groups = group_by_name(ops_b);
     size_t i, j;
     json_t *op_a, *op_b;
     json_array_foreach(json_object_get(a->document, "ops"), i, op_a) {
-        const json_t *name = json_object_get(op_a, "name");
-        json_array_foreach(json_object_get(b->document, "ops"), j, op_b) {
-            if (!json_equal(name, json_object_get(op_b, "name"))) continue;
+        const json_t *candidates =
+            groups ? json_object_get(groups, document_text(op_a, "name")) : ops_b;
+        json_array_foreach(candidates, j, op_b) {
+            if (!json_equal(json_object_get(op_a, "name"), json_object_get(op_b, "name"))) continue;
             for (size_t k = 0; k < json_array_size(json_object_get(op_a, "outputs")); k++) {
                 compare_output(&self, op_a, op_b, k);
             }
         }
     }
+    json_decref(groups);
     return self.result;
 }

@@ -78,33 +78,31 @@ static keel_status check_ops(const char *path, const json_t *document, keel_erro
     return KEEL_OK;
 }
 
-static keel_status read_values(const char *path, const buffer *file, const json_t *op,
-                               const json_t *output, trace *traced, keel_error *error) {
-    trace_array kept = {.name = document_text(output, "array")};
-    if (!kept.name[0]) return KEEL_OK;
+static keel_status read_values(const npz_reader *archive, const json_t *op, const json_t *output,
+                               trace *traced, keel_error *error) {
+    const char *path = archive->path, *name = document_text(output, "array");
+    if (!name[0]) return KEEL_OK;
     if (trace_values(traced, output)) {
-        return VERIFY_FAIL(error, "%s uses the array %s twice", path, kept.name);
+        return VERIFY_FAIL(error, "%s uses the array %s twice", path, name);
     }
     npy_array array;
-    VERIFY_TRY(npz_find(path, file, kept.name, &array, error));
+    VERIFY_TRY(npz_find(archive, name, &array, error));
     const json_int_t rows = document_integer(op, "rows"), width = document_integer(output, "width");
     if (array.kind != 'f' || array.item_size != sizeof(float) || array.big_endian ||
         array.fortran_order || array.rank != 2 || array.shape[0] != (size_t)rows ||
         array.shape[1] != (size_t)width) {
         return VERIFY_FAIL(error, "%s in %s must be float32 in C order, of shape (%lld, %lld)",
-                           kept.name, path, rows, width);
+                           name, path, rows, width);
     }
-    buffer_append(&kept.values, array.data, array.size);
-    buffer_append(&traced->arrays, &kept, sizeof kept);
-    if (!kept.values.failed && !traced->arrays.failed) return KEEL_OK;
-    if (traced->arrays.failed) buffer_free(&kept.values);
-    return VERIFY_FAIL_MEMORY(error);
+    trace_array *kept = trace_add_values(traced, output);
+    if (kept) buffer_append(&kept->values, array.data, array.size);
+    return kept && !kept->values.failed ? KEEL_OK : VERIFY_FAIL_MEMORY(error);
 }
 
-static keel_status read_archive(const char *path, const buffer *file, trace *traced,
-                                keel_error *error) {
+static keel_status read_archive(const npz_reader *archive, trace *traced, keel_error *error) {
+    const char *path = archive->path;
     npy_array text;
-    VERIFY_TRY(npz_find(path, file, DOCUMENT_ARRAY, &text, error));
+    VERIFY_TRY(npz_find(archive, DOCUMENT_ARRAY, &text, error));
     traced->document = json_loadb((const char *)text.data, text.size, 0, NULL);
     VERIFY_TRY(document_check_format(path, TRACE_FORMAT, traced->document, error));
     VERIFY_TRY(check_ops(path, traced->document, error));
@@ -112,7 +110,7 @@ static keel_status read_archive(const char *path, const buffer *file, trace *tra
     json_t *op, *output;
     json_array_foreach(json_object_get(traced->document, "ops"), index, op) {
         json_array_foreach(json_object_get(op, "outputs"), place, output) {
-            VERIFY_TRY(read_values(path, file, op, output, traced, error));
+            VERIFY_TRY(read_values(archive, op, output, traced, error));
         }
     }
     return KEEL_OK;
@@ -124,9 +122,9 @@ keel_status trace_read(const char *path, trace *traced, keel_error *error) {
         VERIFY_TRY(document_read(path, TRACE_FORMAT, &traced->document, error));
         return check_ops(path, traced->document, error);
     }
-    buffer file = {0};
-    keel_status status = read_whole_file(path, NPZ_MOST_BYTES, &file, error);
-    if (status == KEEL_OK) status = read_archive(path, &file, traced, error);
-    buffer_free(&file);
+    npz_reader archive;
+    keel_status status = npz_open(path, &archive, error);
+    if (status == KEEL_OK) status = read_archive(&archive, traced, error);
+    npz_close(&archive);
     return status;
 }
