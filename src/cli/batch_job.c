@@ -1,9 +1,10 @@
 #include "cli/batch_job.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "verify/json_lines.h"
 
 /* ---- Answers ---- */
 
@@ -47,28 +48,11 @@ static void answer_with_response(batch_job *job) {
 
 /* ---- Requests ---- */
 
-/* What the line suggests about a file that is not JSON Lines, or NULL. */
-static const char *layout_mistake(const input_line *line) {
-    const char *first = line->text, *last = line->text + line->length - 1;
-    while (first < last && isspace((unsigned char)*first)) first++;
-    while (last > first && isspace((unsigned char)*last)) last--;
-    size_t length = (size_t)(last - first);
-    if (memchr(first, '\0', length)) return "it has NUL bytes, as UTF-16 does; save it as UTF-8";
-    if (*first == '[' || (*first == '{' && *last == ',')) {
-        return "put one request on each line, not in a JSON array (jq -c '.[]' converts one)";
-    }
-    if (*first == '"' || *last == '{' || *last == '[') {
-        return "put each request on one line, not pretty-printed (jq -c . converts a file)";
-    }
-    if (memchr(first, '\r', length)) return "end lines with LF or CRLF, not CR";
-    return NULL;
-}
-
 static json_t *parse_line(const input_line *line, openai_error *error) {
     openai_error cause;
     json_t *object = openai_parse_json(line->text, line->length, &cause);
     if (object) return object;
-    const char *hint = layout_mistake(line);
+    const char *hint = json_lines_mistake(line->text, line->length);
     openai_fail(error, cause.code, NULL, "%s%s%s", cause.message, hint ? "; " : "",
                 hint ? hint : "");
     return NULL;

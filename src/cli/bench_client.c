@@ -13,6 +13,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "cli/input.h"
 #include "cli/report.h"
 #include "terminal/progress.h"
 
@@ -20,7 +21,7 @@ enum { EVENTS_AT_ONCE = 256, HTTP_OK = 200, MOST_RECEIVED_MIB = 16 };
 
 struct bench_client {
     buffer url;
-    const char *api_key;
+    buffer api_key;
     struct curl_slist *headers;
     CURLM *transfers;
     int sockets;     /* an epoll instance */
@@ -142,18 +143,19 @@ int bench_client_open(const char *url, const char *api_key, int32_t timeout_seco
         return EXIT_FAILED;
     }
     **client = (bench_client){.sockets = epoll_create1(EPOLL_CLOEXEC),
-                              .api_key = api_key,
                               .curl_due = INFINITY,
                               .timeout_seconds = timeout_seconds};
     if (!set_url(*client, url)) {
         report("--url must be like http://127.0.0.1:8000, with no user name or query");
         return EXIT_BAD_INPUT;
     }
-    if (strpbrk(api_key, "\r\n")) {
+    buffer *key = &(*client)->api_key;
+    append_trimmed(key, api_key);
+    if (!key->failed && strpbrk(key->data, "\r\n")) {
         report("the API key has a line break in it");
         return EXIT_BAD_INPUT;
     }
-    if (set_up(*client, api_key)) return EXIT_OK;
+    if (!key->failed && set_up(*client, key->data)) return EXIT_OK;
     report("cannot set up libcurl: %s", strerror(errno));
     return EXIT_FAILED;
 }
@@ -164,6 +166,7 @@ void bench_client_close(bench_client *client) {
     curl_slist_free_all(client->headers);
     if (client->sockets >= 0) close(client->sockets);
     buffer_free(&client->url);
+    buffer_free(&client->api_key);
     free(client);
 }
 
@@ -221,9 +224,10 @@ bool bench_client_start(bench_client *client, const char *route, exchange *reque
 
 /* A server may quote a key that it refuses, and failures go into files that people share. */
 static void hide_key(const bench_client *client, buffer *body) {
-    if (!client->api_key[0] || !body->length) return;
-    for (char *at = body->data; (at = strstr(at, client->api_key)); at += strlen(client->api_key)) {
-        memset(at, '*', strlen(client->api_key));
+    const buffer *key = &client->api_key;
+    if (!key->length || !body->length) return;
+    for (char *at = body->data; (at = strstr(at, key->data)); at += key->length) {
+        memset(at, '*', key->length);
     }
 }
 

@@ -20,6 +20,26 @@ size_t byte_order_mark_length(const char *text, size_t length) {
     return starts_with(text, length, "\xef\xbb\xbf") ? 3 : 0;
 }
 
+void append_trimmed(buffer *out, const char *word) {
+    static const char SPACE[] = " \t\r\n";
+    word += byte_order_mark_length(word, strlen(word));
+    word += strspn(word, SPACE);
+    size_t length = strlen(word);
+    while (length && strchr(SPACE, word[length - 1])) length--;
+    buffer_append(out, word, length);
+}
+
+void unify_line_ends(buffer *text) {
+    size_t kept = 0;
+    for (size_t i = 0; i < text->length; i++) {
+        const bool is_return = text->data[i] == '\r';
+        if (is_return && text->data[i + 1] == '\n') continue;
+        text->data[kept++] = (char)(is_return ? '\n' : text->data[i]);
+    }
+    text->length = kept;
+    buffer_append(text, "", 0);
+}
+
 /* Takes the start of a file. */
 static bool check_not_utf16(const char *name, const buffer *text) {
     bool marked = starts_with(text->data, text->length, "\xff\xfe") ||

@@ -7,6 +7,12 @@
 /* The length of the UTF-8 byte order mark that the text starts with, or 0. */
 size_t byte_order_mark_length(const char *text, size_t length);
 
+/* Appends a word that may have come from a file, less any mark and white space around it. */
+void append_trimmed(buffer *out, const char *word);
+
+/* Turns each CRLF and each lone CR into LF. */
+void unify_line_ends(buffer *text);
+
 /* Reads all of standard input. Reports a failure, UTF-16, or more than `limit` bytes. */
 bool read_standard_input(buffer *text, size_t limit);
 

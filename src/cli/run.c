@@ -176,13 +176,15 @@ static int converse(conversation *talk) {
     return status == EXIT_FAILED ? EXIT_FAILED : EXIT_OK;
 }
 
-/* A chat message loses the line ends that close a file; raw text is continued exactly as it is. */
+/* A chat message gets LF for its line ends, and loses those that close a file. Raw text is
+ * continued exactly as it is. */
 static int answer_standard_input(conversation *talk) {
     buffer input = {0};
     int status = EXIT_BAD_INPUT;
     if (read_standard_input(&input, OPENAI_MAX_BODY_BYTES)) {
+        if (talk->chat_template) unify_line_ends(&input);
         size_t start = byte_order_mark_length(input.data, input.length), end = input.length;
-        while (talk->chat_template && end > start && strchr("\r\n", input.data[end - 1])) end--;
+        while (talk->chat_template && end > start && input.data[end - 1] == '\n') end--;
         if (end > start) {
             status = take_turn(talk, input.data + start, end - start);
         } else {

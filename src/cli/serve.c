@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "cli/commands.h"
+#include "cli/input.h"
 #include "cli/report.h"
 #include "cli/session.h"
 #include "server/server.h"
@@ -191,7 +192,13 @@ int command_serve(int argc, char **argv) {
                    {"Engine", engine_flags, &engine_options}},
     };
     parse_arguments(&syntax, argc, argv, &settings.server.model);
+    buffer key = {0};
+    if (settings.server.api_key) {
+        append_trimmed(&key, settings.server.api_key);
+        settings.server.api_key = key.failed ? "" : key.data;
+    }
     int status = serve(&settings, &engine_options, &defaults);
+    buffer_free(&key);
     json_decref(settings.server.model_names);
     json_decref(settings.server.allowed_origins);
     json_decref(settings.server.allowed_hosts);

@@ -5,7 +5,8 @@ add_custom_target(keel_source
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/source.cmake
   BYPRODUCTS source.c COMMENT "Reading the source commit")
 
-add_library(keel_verify STATIC document.c finding.c model_hashes.c output_file.c sha256.c)
+add_library(keel_verify STATIC document.c finding.c json_lines.c model_hashes.c output_file.c
+  sha256.c)
 target_link_libraries(keel_verify PUBLIC keel_hub keel_openai PRIVATE PkgConfig::libcrypto)
 
 # Receipts

@@ -5,6 +5,7 @@
 
 #include "verify/anchor.h"
 #include "verify/failure.h"
+#include "verify/json_lines.h"
 #include "verify/npy.h"
 #include "verify/probe_record.h"
 #include "verify/receipt.h"
@@ -12,8 +13,10 @@
 #include "verify/whole_file.h"
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
+#define LINE_FORM "each line must be one whole object, {\"prompt\": [ids], \"token_ids\": [ids]}"
 
-enum { LARGEST_FILE = 32 << 20 };
+/* A token takes far more memory than file, so narrow ids may be no more than 32-bit ones can be. */
+enum { LARGEST_FILE = 32 << 20, MOST_ARRAY_IDS = LARGEST_FILE / sizeof(int32_t) };
 
 /* ---- JSON lines ---- */
 
@@ -27,17 +30,26 @@ static keel_status read_line(const char *text, size_t length, anchor *read, keel
     json_t *object = json_loadb(text, length, JSON_ALLOW_NUL, &cause);
     if (!json_is_object(object)) {
         const char *problem = object ? "it is an array" : cause.text;
+        const char *hint = json_lines_mistake(text, length);
         json_decref(object);
-        return VERIFY_FAIL(error,
-                           "%s; each line must be one whole object, {\"prompt\": [ids], "
-                           "\"token_ids\": [ids]}",
-                           problem);
+        return VERIFY_FAIL(error, "%s; %s", problem, hint ? hint : LINE_FORM);
     }
     anchor_case *added;
     keel_status status = anchor_add_case(read, &added, error);
     if (status == KEEL_OK) status = anchor_read_ids(object, added, error);
     json_decref(object);
     return status;
+}
+
+/* The rest of the file may be its last line, or an anchor that has lost its "format". */
+static keel_status refuse_line(const char *path, const char *rest, size_t number,
+                               keel_error *error) {
+    json_error_t cause;
+    json_t *whole = json_loads(rest, JSON_ALLOW_NUL, &cause);
+    const bool is_cut = !whole && json_error_code(&cause) == json_error_premature_end_of_input;
+    json_decref(whole);
+    if (!is_cut) return VERIFY_FAIL(error, "%s: line %zu: %s", path, number, error->message);
+    return VERIFY_FAIL(error, "%s is cut short at line %zu", path, number + (size_t)cause.line - 1);
 }
 
 static keel_status read_lines(const buffer *file, anchor *read, keel_error *error) {
@@ -47,7 +59,7 @@ static keel_status read_lines(const buffer *file, anchor *read, keel_error *erro
     for (size_t start = 0, number = 1; start < file->length; number++) {
         const size_t length = strcspn(file->data + start, "\n");
         if (read_line(file->data + start, length, read, error) != KEEL_OK) {
-            return VERIFY_FAIL(error, "%s: line %zu: %s", read->path, number, error->message);
+            return refuse_line(read->path, file->data + start, number, error);
         }
         start += length + 1;
     }
@@ -109,6 +121,9 @@ static keel_status read_array(const buffer *file, anchor *read, keel_error *erro
                            "%s must hold whole numbers, of shape (prompts, positions) or (prompts, "
                            "positions, repeats)",
                            read->path);
+    }
+    if (array.size / array.item_size > MOST_ARRAY_IDS) {
+        return VERIFY_FAIL(error, "%s holds more than %d ids", read->path, MOST_ARRAY_IDS);
     }
     read->repeats = array.shape[2];
     read->prompt_files = json_array();

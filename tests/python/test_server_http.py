@@ -238,7 +238,7 @@ def test_a_port_is_free_again_at_once(build, attentive):
     [
         ("--port=65536", "65535"),
         ("--api-key=", "API key"),
-        ("--api-key=key\r", "API key"),
+        ("--api-key=two\rlines", "API key"),
         ("--allowed-origins=http://a.example/", "no final slash"),
         ("--allowed-origins=a.example", "--allowed-origins"),
         ("--allowed-hosts=a.example:80", "no port"),
