@@ -32,6 +32,9 @@ void kl_mapping_release(const void *data, size_t size);
 /* The mapped text, less any byte order mark. */
 const char *kl_mapping_text(const kl_mapping *mapping, size_t *length);
 
+/* Fails if a file is too large for us to parse as JSON. */
+keel_status kl_check_json_size(const char *path, size_t size, keel_error *error);
+
 /* Parses a file that holds one JSON object, with Jansson's decoding `flags`. */
 keel_status kl_load_json_object(const char *path, size_t flags, json_t **object, keel_error *error);
 

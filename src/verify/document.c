@@ -20,9 +20,6 @@ static keel_status open_document(const char *path, FILE **stream, keel_error *er
     struct stat file;
     if (stat(path, &file) != 0) return VERIFY_FAIL_ERRNO(error, "read", path);
     if (!S_ISREG(file.st_mode)) return VERIFY_FAIL(error, "%s is not a regular file", path);
-    if (file.st_size > (off_t)LARGEST_GIB << 30) {
-        return VERIFY_FAIL(error, "%s is larger than %d GiB", path, LARGEST_GIB);
-    }
     *stream = fopen(path, "re");
     if (!*stream) return VERIFY_FAIL_ERRNO(error, "read", path);
     char start[sizeof BYTE_ORDER_MARK] = "";
@@ -51,6 +48,10 @@ keel_status document_check_format(const char *path, document_format format, cons
 keel_status document_read(const char *path, document_format format, json_t **document,
                           keel_error *error) {
     *document = NULL;
+    struct stat file;
+    if (stat(path, &file) == 0 && file.st_size > (off_t)LARGEST_GIB << 30) {
+        return VERIFY_FAIL(error, "%s is larger than %d GiB", path, LARGEST_GIB);
+    }
     FILE *stream;
     VERIFY_TRY(open_document(path, &stream, error));
     json_error_t cause;

@@ -2,6 +2,8 @@
 
 import json
 import re
+import resource
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -34,9 +36,24 @@ def batch(build, model, requests, *flags, status=0):
     return answers
 
 
+def is_sanitized(build):
+    return bool(re.search(rb"__[at]san_init", (build / "keel").read_bytes()))
+
+
+def file_size_limit(size, fatal=False):
+    """For preexec_fn. A write past `size` fails as on a full disk, or kills the process there."""
+
+    def set_limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL if fatal else signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    return set_limit
+
+
 def peak_memory(build, model, lines, *flags):
     """The most bytes that keel batch has had resident by the time it has answered the lines."""
-    if re.search(rb"__[at]san_init", (build / "keel").read_bytes()):
+    if is_sanitized(build):
         pytest.skip("a sanitizer's memory is not Keel's")
     command = [build / "keel", "batch", model, "-", *flags]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

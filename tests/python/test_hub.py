@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-import resource
 import signal
 import socket
 import ssl
@@ -21,6 +20,7 @@ import safetensors.numpy
 import tokenizers
 from filelock import FileLock
 from mock_hub import NAME, MockHub, Reply, Request, etag, is_large
+from program import file_size_limit
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -414,15 +414,24 @@ def test_killed_pull_is_not_trusted_and_resumes(user, hub, file):
 
 
 def test_full_disk_is_not_trusted_and_resumes(user, hub):
-    def limit_file_size() -> None:
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-    message = user.refusal(before_exec=limit_file_size)
+    message = user.refusal(before_exec=file_size_limit(50_000))
     assert f"cannot write {user.blob(WEIGHTS, '.incomplete')}: File too large" in message
     assert "forbids downloading" in user.refusal(HF_HUB_OFFLINE="1")
     assert contents(user.pull()) == model_files()
     assert ranges(hub, WEIGHTS) == [None, "bytes=50000-"]
+
+
+@pytest.mark.parametrize("fatal", [True, False], ids=["killed", "full"])
+def test_pull_that_ends_in_any_file_is_not_trusted(user, hub, fatal):
+    files = model_files(True)
+    commit = hub.publish(files)
+    for size in [0, len(files["config.json"]), len(files["tokenizer.json"]) - 1, 50_000]:
+        status = -signal.SIGXFSZ if fatal else 2
+        user.run("pull", NAME, status=status, before_exec=file_size_limit(size, fatal))
+        for name in [NAME, f"{NAME}@{commit}"]:
+            assert "forbids downloading" in user.refusal(name, HF_HUB_OFFLINE="1")
+        assert contents(user.repository / "snapshots" / commit).items() < files.items()
+    assert contents(user.pull()) == files
 
 
 @pytest.mark.parametrize("leftover", ["damaged", "too long", "whole", "range ignored"])

@@ -5,8 +5,6 @@
 #include "text/tokenizer.h"
 #include "text/tokenizer/gguf_reader.h"
 
-enum { MAX_FILE_BYTES = 256 << 20 };
-
 static bool has_file(const char *folder, const char *name) {
     const kl_path path = kl_path_join(folder, name);
     return kl_path_exists(path.text);
@@ -73,8 +71,7 @@ static keel_status check_syntax(const char *path, keel_error *error) {
 static keel_status read_sections(keel_tokenizer *tokenizer, const char *path, kl_span text,
                                  json_t *root, kl_model_json *model, keel_error *error) {
     if (!root || !model->settings) return KL_FAIL_MEMORY(error);
-    if (text.length > MAX_FILE_BYTES)
-        return KL_FAIL(error, KEEL_BAD_FILE, "%s: larger than %d bytes", path, MAX_FILE_BYTES);
+    KL_TRY(kl_check_json_size(path, text.length, error));
     if (!outline(text, root, model)) {
         KL_TRY(check_syntax(path, error));
         return KL_FAIL_MEMORY(error);
