@@ -103,7 +103,7 @@ static void marks_follow_the_text_through_the_normalizer(void **state) {
 
 static void merges_do_not_reach_a_control_token_in_literal_text(void **state) {
     static const char *const settings[] = {"merges`: false", "merges`: true"};
-    write_json(*state, "tokenizer_config.json", "{`eos_token`: `abc`}");
+    write_json_file(*state, "tokenizer_config.json", "{`eos_token`: `abc`}");
     for (size_t i = 0; i < KL_COUNT(settings); i++) {
         keel_tokenizer *tokenizer =
             open_tokenizer(*state, byte_level_json, settings[0], settings[i]);

@@ -37,7 +37,7 @@ static void missing_files(void **state) {
     expect_refusal(folder, KEEL_BAD_FILE, "tokenizer.json", "No such file");
     static const char *const others[] = {"tokenizer.model", "vocab.json", "tekken.json"};
     for (size_t i = 0; i < KL_COUNT(others); i++) {
-        write_json(folder, others[i], "{}");
+        write_json_file(folder, others[i], "{}");
         assert_true(kl_tokenizer_exists(folder->text));
         expect_refusal(folder, KEEL_BAD_FILE, "tokenizer.json", others[i]);
         expect_refusal(folder, KEEL_BAD_FILE, "tokenizer.json", "AutoTokenizer");
@@ -123,16 +123,17 @@ static void damaged_companions(void **state) {
     };
     for (size_t i = 0; i < KL_COUNT(files); i++) {
         write_tokenizer(*state, byte_level_json, NULL, NULL);
-        write_json(*state, files[i].name, files[i].json);
+        write_json_file(*state, files[i].name, files[i].json);
         expect_refusal(*state, files[i].status, files[i].name, files[i].cause);
         empty_folder(*state);
     }
 }
 
 static void roles_come_from_the_config(void **state) {
-    write_json(*state, "tokenizer_config.json",
-               "{`eos_token`: {`content`: `<|end|>`}, `bos_token`: null, `pad_token`: `<pad>`,"
-               " `add_bos_token`: false, `model_max_length`: 1000000000000000019884624838656}");
+    write_json_file(
+        *state, "tokenizer_config.json",
+        "{`eos_token`: {`content`: `<|end|>`}, `bos_token`: null, `pad_token`: `<pad>`,"
+        " `add_bos_token`: false, `model_max_length`: 1000000000000000019884624838656}");
     keel_tokenizer *tokenizer = open_tokenizer(*state, byte_level_json, NULL, NULL);
     assert_int_equal(keel_tokenizer_special_token(tokenizer, "eos_token"), B_END);
     assert_int_equal(keel_tokenizer_special_token(tokenizer, "pad_token"), B_SIZE);
@@ -182,7 +183,7 @@ static void mutated_files(void **state) {
         } else if (at + cut <= length) {
             memmove(json + at, json + at + cut, length + 1 - at - cut);
         }
-        write_json(*state, "tokenizer.json", json);
+        write_json_file(*state, "tokenizer.json", json);
         opened += survives(*state);
     }
     assert_in_range(opened, 100, 2900);

@@ -56,8 +56,8 @@ static keel_status use_tokenizer(const kl_path *folder) {
 }
 
 static void every_failure_is_reported(void **state) {
-    write_json(*state, "tokenizer_config.json",
-               "{`eos_token`: `<e>`, `added_tokens_decoder`: {`265`: {`content`: `<n>`}}}");
+    write_json_file(*state, "tokenizer_config.json",
+                    "{`eos_token`: `<e>`, `added_tokens_decoder`: {`265`: {`content`: `<n>`}}}");
     for (int kind = 0; kind < 2; kind++) {
         write_tokenizer(*state, kind ? fallback_json : byte_level_json, NULL, NULL);
         long allowed = 0;

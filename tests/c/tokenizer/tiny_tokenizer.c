@@ -71,7 +71,7 @@ static void write_byte_alphabet(FILE *file) {
     }
 }
 
-void write_json(const kl_path *folder, const char *name, const char *json) {
+void write_json_file(const kl_path *folder, const char *name, const char *json) {
     const kl_path path = kl_path_join(folder->text, name);
     unlink(path.text);
     FILE *file = fopen(path.text, "wb");
@@ -100,7 +100,7 @@ void write_tokenizer(const kl_path *folder, const char *json, const char *from, 
         snprintf(edited, sizeof edited, "%.*s%s%s", (int)(found - json), json, to,
                  found + strlen(from));
     }
-    write_json(folder, "tokenizer.json", from ? edited : json);
+    write_json_file(folder, "tokenizer.json", from ? edited : json);
 }
 
 keel_tokenizer *open_tokenizer(const kl_path *folder, const char *json, const char *from,

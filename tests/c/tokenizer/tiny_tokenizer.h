@@ -18,7 +18,7 @@ int create_folder(void **state);
 int remove_folder(void **state);
 
 void empty_folder(const kl_path *folder);
-void write_json(const kl_path *folder, const char *name, const char *json);
+void write_json_file(const kl_path *folder, const char *name, const char *json);
 
 /* Writes tokenizer.json, with `to` for the first `from` unless that is NULL. The word BYTES or
  * FALLBACK in `json` stands for the first 256 entries of the vocabulary. */

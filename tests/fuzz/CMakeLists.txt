@@ -1,0 +1,40 @@
+# Every build of the tests compiles the fuzzers, which keeps them up to date. KEEL_FUZZ links them.
+add_library(fuzz_support OBJECT exercise.c fuzz.c heap_mapping.c json_mutator.c)
+target_link_libraries(fuzz_support PUBLIC tiny_tokenizer)
+target_compile_definitions(fuzz_support PUBLIC TESTS="${PROJECT_SOURCE_DIR}/tests")
+add_custom_target(fuzzers)
+
+function(keel_add_fuzzer name)
+  if(KEEL_FUZZ)
+    add_executable(fuzz_${name} fuzz_${name}.c)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer
+      LINKER:--wrap=kl_mapping_open,--wrap=kl_mapping_close,--wrap=kl_mapping_release)
+    add_dependencies(fuzzers fuzz_${name})
+  else()
+    add_library(fuzz_${name} OBJECT fuzz_${name}.c)
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE fuzz_support ${ARGN})
+endfunction()
+
+keel_add_fuzzer(document keel_verify)
+keel_add_fuzzer(gguf)
+keel_add_fuzzer(grammar)
+keel_add_fuzzer(http keel_server)
+keel_add_fuzzer(jinja)
+keel_add_fuzzer(npy keel_verify)
+keel_add_fuzzer(reply)
+keel_add_fuzzer(request keel_openai)
+keel_add_fuzzer(safetensors)
+keel_add_fuzzer(tokenizer)
+
+function(keel_compile_with flags)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/src/)
+  file(GLOB files ${ARGN})
+  set_source_files_properties(${files} TARGET_DIRECTORY keel_objects PROPERTIES COMPILE_FLAGS ${flags})
+endfunction()
+
+# Following arithmetic, or each comparison of an automaton, slows the fuzzers and leads them nowhere.
+if(KEEL_FUZZ)
+  keel_compile_with(-fno-sanitize=fuzzer-no-link ops/*.c backends/gpu/*.c backends/cpu/kernels/*.c)
+  keel_compile_with(-fno-sanitize-coverage=trace-cmp text/grammar/*.c)
+endif()
