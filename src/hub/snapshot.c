@@ -6,6 +6,7 @@
 
 #include <sys/stat.h>
 
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 #define CONFIG "config.json"
 #define TOKENIZER "tokenizer.json"
 #define WEIGHTS "model.safetensors"
@@ -45,11 +46,22 @@ static keel_status collect_shards(json_t *index, json_t *shards, keel_error *err
     return KEEL_OK;
 }
 
+json_t *hub_load_weight_index(const char *path, json_error_t *problem) {
+    *problem = (json_error_t){.text = "it cannot be opened"};
+    FILE *file = fopen(path, "re");
+    if (!file) return NULL;
+    char start[sizeof BYTE_ORDER_MARK];
+    if (!fgets(start, sizeof start, file) || strcmp(start, BYTE_ORDER_MARK) != 0) rewind(file);
+    json_t *index = json_loadf(file, JSON_DECODE_INT_AS_REAL, problem);
+    fclose(file);
+    return index;
+}
+
 static keel_status read_shard_names(const hub_snapshot *snapshot, json_t *shards,
                                     keel_error *error) {
     const hub_path path = hub_file_path(snapshot->cache, &snapshot->commit, WEIGHT_INDEX);
     json_error_t problem;
-    json_t *index = json_load_file(path.text, JSON_DECODE_INT_AS_REAL, &problem);
+    json_t *index = hub_load_weight_index(path.text, &problem);
     if (!index) return HUB_FAIL(error, WEIGHT_INDEX ", line %d: %s", problem.line, problem.text);
     const keel_status status = collect_shards(index, shards, error);
     json_decref(index);

@@ -23,4 +23,7 @@ keel_status hub_snapshot_locate(const hub_snapshot *snapshot, hub_path *path, ke
 keel_status hub_snapshot_fetch(const hub_snapshot *snapshot, hub_client *client, json_t *files,
                                keel_error *error);
 
+/* Parses a model.safetensors.index.json, which the library takes with a byte order mark too. */
+json_t *hub_load_weight_index(const char *path, json_error_t *problem);
+
 #endif

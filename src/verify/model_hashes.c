@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "hub/snapshot.h"
 #include "verify/failure.h"
 
 #define SINGLE_FILE "model.safetensors"
@@ -60,7 +61,7 @@ static keel_status list_safetensors(json_t *files, const char *folder, keel_erro
     if (!exists(index_path)) {
         return sha256_list_file(files, "weights", join(folder, SINGLE_FILE).text, error);
     }
-    json_t *index = json_load_file(index_path.text, JSON_DECODE_INT_AS_REAL, NULL);
+    json_t *index = hub_load_weight_index(index_path.text, &(json_error_t){0});
     json_t *weight_map = json_object_get(index, "weight_map");
     const keel_status status = json_object_size(weight_map)
                                    ? list_shards(files, folder, weight_map, error)

@@ -70,7 +70,8 @@ def test_bad_files_are_refused_with_the_cause(build, plain, tmp_path):
     for content, message in [
         (b"", "has no cases"),
         (f"{line}\n{line[:-9]}".encode(), "line 2"),
-        (json.dumps(LINES).encode(), "one whole object"),
+        (json.dumps(LINES).encode(), "not in a JSON array"),
+        (b"7", "one whole object"),
         (line.encode("utf-16"), "UTF-16"),
         (b'{"prompt": "text", "token_ids": [1]}', '"prompt" must be a list'),
         (b'{"prompt": [1], "token_ids": [-4]}', "token_ids"),

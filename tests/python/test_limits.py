@@ -21,7 +21,7 @@ ENGINE = ["--device=cpu", "--threads=1", "--max-num-seqs=2", "--num-blocks=64"]
 
 @pytest.fixture(scope="module")
 def refusal(build):
-    """Runs keel under the caps, and gives its messages. It must refuse, and not for want of memory."""
+    """Gives the messages of keel under the caps. It must refuse, and not for want of memory."""
     capped = not is_sanitized(build)
 
     def run(*arguments, memory=256 * MIB, **streams):
@@ -65,10 +65,7 @@ def tool(name):
 
 
 def costly_schema():
-    patterns = {
-        f"p{i}": {"type": "string", "pattern": rf"^\p{{L}}{{1,99}}{i}$"} for i in range(500)
-    }
-    return {"type": "object", "properties": patterns}
+    return {"properties": {str(i): {"pattern": rf"^\p{{L}}{{1,99}}{i}$"} for i in range(500)}}
 
 
 REQUESTS = {

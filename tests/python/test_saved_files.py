@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from gate_files import check, load_weights, record, write_checkpoint
 from program import batch, keel, user
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "v1"
@@ -33,6 +34,14 @@ def test_a_models_files(build, scripted, tmp_path):
     for path in [template, saved / "tokenizer.json", saved / "config.json"]:
         path.write_text(path.read_text("utf-8-sig"), "utf-16")
         assert re.search(f"{path.name}: .*UTF-8", keel(build, "run", saved, "a", status=2).stderr)
+
+
+def test_the_gate_takes_a_saved_index(build, tmp_path):
+    model = write_checkpoint(tmp_path / "model")
+    record(build, model, tmp_path / "anchor.json")
+    index = {"weight_map": dict.fromkeys(load_weights(model), "model.safetensors")}
+    (model / "model.safetensors.index.json").write_bytes(as_notepad_saves(json.dumps(index)))
+    check(build, model, tmp_path / "anchor.json", "pass")
 
 
 def test_only_a_raw_prompt_keeps_its_line_ends(build, scripted):
