@@ -5,6 +5,7 @@ CMAKE_FLAGS ?=
 PREFIX ?= /usr/local
 ARM_ANCHOR = start
 DEBIAN_CHECKS = package demo pip test
+FUZZ_SECONDS = 5
 ADAPTER = build/llama-adapter.so
 
 VENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/keel/venv
@@ -18,9 +19,10 @@ export CMAKE_GENERATOR ?= Ninja
 cmake_build = cmake -S . -B $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) && cmake --build $(1)
 ASAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_AMD_TARGETS=gfx1151 -DKEEL_SANITIZE=address,undefined
 TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
+FUZZ = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_FUZZ=ON -DKEEL_SANITIZE=address,undefined
 
 .PHONY: all bench demo install package llama-adapter test test-all test-arm test-debian mutants
-.PHONY: test-sanitized lint format clean test-build venv
+.PHONY: test-sanitized fuzz lint format clean test-build venv
 .NOTPARALLEL:
 
 all:
@@ -56,7 +58,14 @@ test-sanitized:
 	$(call cmake_build,build-tsan,$(TSAN))
 	$(CTEST) build-tsan --label-regex threads
 
-test-all: test test-sanitized mutants
+fuzz:
+	@scripts/install-packages.sh build test fuzz
+	cmake -S . -B build-fuzz --log-level=WARNING -DCMAKE_C_COMPILER=clang-19 $(FUZZ) $(CMAKE_FLAGS)
+	cmake --build build-fuzz --target fuzzers
+	scripts/fuzz.sh build-fuzz $(FUZZ_SECONDS) $(FUZZERS)
+
+test-all: FUZZ_SECONDS = 60
+test-all: test test-sanitized mutants fuzz
 	@scripts/install-packages.sh browser package shells
 	@scripts/install-python-packages.sh "$(VENV)" slow
 	$(PYTEST) -m slow
@@ -85,7 +94,7 @@ format: venv
 	@scripts/lint.sh format "$(VENV)"
 
 clean:
-	rm -rf build build-arm build-asan build-tsan
+	rm -rf build build-arm build-asan build-fuzz build-tsan
 
 test-build:
 	@scripts/install-packages.sh build test

@@ -16,6 +16,7 @@ declare -A sources=(
     [grammar]="src/text/grammar/*.c"
     [http]="src/server/http/*.c"
     [jinja]="src/text/jinja/*.c"
+    [json]="src/json/*.c"
     [npy]="src/verify/np[yz].c"
     [reply]="src/text/reply/*.c"
     [request]="src/openai/*.c src/text/chat/*.c src/text/grammar/schema*.c"

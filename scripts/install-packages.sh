@@ -57,6 +57,15 @@ check_test() {
     need llvm-19 command -v llvm-objdump-19
 }
 
+has_libfuzzer() {
+    echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+        clang-19 -fsanitize=fuzzer,address -x c -o /dev/null -
+}
+
+check_fuzz() {
+    need libclang-rt-19-dev has_libfuzzer
+}
+
 check_arm() {
     need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
     need qemu-user command -v qemu-aarch64

@@ -44,7 +44,7 @@ void fuzz_set_up(void) {
     fuzz_write("p0_prompt.i32", (const int32_t[]){1, 2}, 2 * sizeof(int32_t));
 }
 
-__attribute__((no_sanitize("coverage"))) static uint32_t crc32_of(const char *bytes, size_t size) {
+static uint32_t crc32_of(const char *bytes, size_t size) {
     uint32_t crc = UINT32_MAX;
     for (size_t i = 0; i < size; i++) {
         crc ^= (unsigned char)bytes[i];

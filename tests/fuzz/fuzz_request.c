@@ -131,6 +131,7 @@ void fuzz_one(const char *data, size_t size) {
     buffer text = {0};
     check_answer(openai_detokenize(&service, body, &text, &error), &text, &error);
     check_answer(openai_tokenize(&service, body, &text, &error), &text, &error);
+    check_answer(openai_render(&service, OPENAI_COMPLETIONS, body, &text, &error), &text, &error);
     check_answer(openai_count_tokens(&service, body, &text, &error), &text, &error);
     json_decref(body);
 }
