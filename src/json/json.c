@@ -105,7 +105,10 @@ static json_t *convert_number(const reader *in, const char *digits) {
 static json_t *read_number(reader *in) {
     const char *start = in->at;
     take(in, "-");
-    if (!take(in, "0") && !skip_digits(in)) return NULL;
+    const char *whole = in->at;
+    if (!skip_digits(in)) return NULL;
+    if (*whole == '0' && in->at - whole > 1)
+        return fail(in, json_error_invalid_syntax, "a number starts with a needless 0");
     if (take(in, ".") && !skip_digits(in)) return NULL;
     if (take(in, "e") || take(in, "E")) {
         if (!take(in, "-")) take(in, "+");
