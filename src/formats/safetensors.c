@@ -82,9 +82,11 @@ static keel_status read_entry(kl_stored_tensor *stored, json_t *entry, payload r
     json_t *shape;
     json_int_t begin, end;
     size_t elements, bytes;
-    if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &type, "shape", &shape, "data_offsets",
-                    &begin, &end) != 0 ||
-        begin < 0 || end < begin || !count_elements(shape, &elements)) {
+    json_error_t cause;
+    const bool lacks_field = json_unpack_ex(entry, &cause, 0, "{s:s, s:o, s:[II!]}", "dtype", &type,
+                                            "shape", &shape, "data_offsets", &begin, &end) != 0;
+    if (lacks_field && kl_json_lacked_memory(&cause)) return KL_FAIL_MEMORY(error);
+    if (lacks_field || begin < 0 || end < begin || !count_elements(shape, &elements)) {
         return KL_FAIL(error, KEEL_BAD_FILE,
                        "tensor %s lacks a valid dtype, shape or data_offsets in the header", name);
     }

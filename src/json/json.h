@@ -11,7 +11,7 @@
 /* As json_loadb, with the same flags and error codes. */
 json_t *kl_json_parse(const char *text, size_t length, size_t flags, json_error_t *error);
 
-/* Whether that is why kl_json_parse failed. */
+/* Whether that is why kl_json_parse, or one of Jansson's functions, failed. */
 static inline bool kl_json_lacked_memory(const json_error_t *error) {
     return json_error_code(error) == json_error_out_of_memory;
 }

@@ -1,5 +1,6 @@
 #include "text/grammar/parts.h"
 
+#include <errno.h>
 #include <stdarg.h>
 
 #include "text/grammar/schema.h"
@@ -20,9 +21,14 @@ static bool unpack(reader *self, json_t *value, const char *format, ...) {
     json_error_t error;
     va_list arguments;
     va_start(arguments, format);
-    if (json_vunpack_ex(value, &error, JSON_STRICT, format, arguments) != 0)
-        kl_refuse(self->compiler, KEEL_INVALID_ARGUMENT, "%s", error.text);
+    errno = 0; /* Jansson calls a key unknown if it has no memory to note that it has seen it */
+    const bool failed = json_vunpack_ex(value, &error, JSON_STRICT, format, arguments) != 0;
     va_end(arguments);
+    if (failed && errno == ENOMEM) {
+        kl_out_of_memory(self->compiler);
+    } else if (failed) {
+        kl_refuse(self->compiler, KEEL_INVALID_ARGUMENT, "%s", error.text);
+    }
     return !kl_failed(self->compiler);
 }
 
