@@ -17,6 +17,7 @@ enum {
     EMBEDDINGS = 1 << OPENAI_EMBEDDINGS,
     ALL = BOTH | EMBEDDINGS
 };
+enum { MOST_FIELDS = 1024 }; /* each unknown one is compared with all of ours */
 enum { LARGEST_BIAS = 100, LONGEST_SALT = 1024, SHORTEST_CORRECTED_NAME = 5 };
 
 typedef struct field field;
@@ -360,6 +361,10 @@ static bool check_name(openai_route route, const char *name, const json_t *value
 }
 
 bool read_fields(request *parsed, json_t *body, openai_error *error) {
+    if (json_object_size(body) > MOST_FIELDS) {
+        return openai_fail(error, OPENAI_TOO_LARGE, NULL, "the request has more than %d fields",
+                           MOST_FIELDS);
+    }
     const char *name;
     json_t *value;
     json_object_foreach(body, name, value) {

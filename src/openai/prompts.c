@@ -94,6 +94,14 @@ static bool read_completion_prompts(request *parsed, const json_t *value, openai
                                         : read_id_prompt(parsed, one, prompt, error);
         if (!read) return false;
         if (prompt->text.failed) return fail_for_memory(error);
+        /* The engine would refuse it too, but only once all the others are tokenized. */
+        if (parsed->prompt_count > 1 && parsed->context &&
+            id_count(&prompt->ids) > parsed->context) {
+            return openai_fail(error, OPENAI_CONTEXT_EXCEEDED, prompt_field(parsed),
+                               "prompt[%zu]: the prompt has %zu tokens but the context holds %zu "
+                               "(--max-model-len)",
+                               i, id_count(&prompt->ids), parsed->context);
+        }
     }
     return true;
 }

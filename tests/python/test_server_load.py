@@ -239,6 +239,15 @@ def test_a_huge_prompt_is_refused_without_being_tokenized(build, attentive, chat
         assert "has 602 tokens" in server.complete({"prompt": "a" * 600}).error(400).message
 
 
+def test_refusals_come_before_the_rest_of_the_work(build, attentive):
+    with serve(build, attentive, "--max-model-len=512") as server:
+        error = server.complete({"prompt": ["a", "a" * 600, 1]}).error(400)
+        assert "prompt[1]: the prompt has 602 tokens" in error.message
+        fields = {"prompt": "a"} | {f"field{number}": 1 for number in range(1023)}
+        assert server.complete(fields).status == 200
+        assert "1024 fields" in server.complete(fields | {"user": "a"}).error(413).message
+
+
 def test_a_reply_past_the_limit_is_refused(build, attentive):
     with serve(build, attentive) as server:
         refusal = server.complete(BULKY | {"prompt": [ID["q"]] * 6000, "n": 128}).error(413)
