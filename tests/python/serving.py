@@ -100,6 +100,16 @@ class Endpoint:
     def __init__(self, port):
         self.port = port
 
+    def client(self, api_key="none"):
+        """The official client."""
+        return openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1",
+            api_key=api_key,
+            max_retries=0,
+            timeout=TIMEOUT,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
     def request(self, method, path, body=None, **headers):
         connection = HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
         data = json.dumps(body) if isinstance(body, dict) else body
@@ -136,16 +146,6 @@ class Server(Endpoint):
 
     def log(self):
         return self.log_path.read_text()
-
-    def client(self, api_key="none"):
-        """The official client."""
-        return openai.OpenAI(
-            base_url=f"{self.url}/v1",
-            api_key=api_key,
-            max_retries=0,
-            timeout=TIMEOUT,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
 
     def samples(self):
         families = text_string_to_metric_families(self.request("GET", "/metrics").body.decode())

@@ -1,6 +1,7 @@
 """Three replicas behind vllm-router, all on loopback, and what routers and gateways read."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from threading import Semaphore
 
 import pytest
 from agent_models import READ, AgentModel, chat_tools
-from program import TIMEOUT, user
+from program import ID, TIMEOUT, user
 from serving import ENDLESS, Endpoint, begin_response, post_bytes, serve, wait_until
 from streams import complete_cut_stream, joined, read_chunks
 from traffic import Traffic, choices_from, path_of
@@ -214,3 +215,22 @@ def test_a_replica_is_killed_under_load(build, tmp_path):
         for survivor in [each for each in replicas if each.process.poll() is None]:
             assert survivor.metric("vllm:generation_tokens_total") > 0
             survivor.wait_for("vllm:kv_cache_usage_perc", 0)
+
+
+@pytest.mark.slow
+def test_the_client_in_the_docs_survives_a_crash(build, attentive):
+    page = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+    example = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], example)
+    endless = {str(ID[token]): -100 for token in ["</s>", "<|five|>", "<|six|>"]}
+    request = {"model": "m", "messages": user("hi"), "temperature": 3, "logit_bias": endless}
+    with (
+        cluster(build, attentive, "--max-model-len=6000", doomed=True) as (router, replicas),
+        router.client() as client,
+    ):
+        stream = example["stream"](client, **request, seed=1)
+        text = next(stream)
+        (busy,) = [each for each in replicas if each.request("GET", "/get_load").json()["load"]]
+        busy.process.kill()
+        text += "".join(stream)
+        assert text == client.chat.completions.create(**request, seed=1).choices[0].message.content

@@ -175,7 +175,7 @@ static void record_event(transcript *log, const keel_event *event) {
         assert_int_equal(event->position, log->prompt.count + 1);
         assert_int_equal(log->finished_count, 0);
         record_token(&log->prompt, event, log->vocabulary);
-    } else if (event->kind == KEEL_EVENT_TOKEN) {
+    } else if (event->kind == KEEL_EVENT_TOKEN || event->kind == KEEL_EVENT_RESUMED) {
         assert_int_equal(log->prompt.count, log->scores_prompt ? log->prompt_count - 1 : 0);
         assert_int_equal(event->position, log->prompt_count + choice->count);
         record_token(choice, event, log->vocabulary);
