@@ -4,6 +4,7 @@ MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 CMAKE_FLAGS ?=
 PREFIX ?= /usr/local
 ARM_ANCHOR = start
+SOAK_SECONDS = 1200
 DEBIAN_CHECKS = package demo pip test
 FUZZ_SECONDS = 5
 ADAPTER = build/llama-adapter.so
@@ -22,7 +23,7 @@ TSAN = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_SANITIZE=thread
 FUZZ = -DKEEL_TESTS=ON -DKEEL_GPU=OFF -DKEEL_FUZZ=ON -DKEEL_SANITIZE=address,undefined
 
 .PHONY: all bench demo install package llama-adapter test test-all test-arm test-debian mutants
-.PHONY: test-sanitized fuzz lint format clean test-build venv
+.PHONY: test-sanitized fuzz soak lint format clean test-build venv
 .NOTPARALLEL:
 
 all:
@@ -71,6 +72,9 @@ test-all: test test-sanitized mutants fuzz
 	$(PYTEST) -m slow
 	KEEL_BUILD=build-asan $(PYTEST) -m "not slow" $(PROGRAM_TESTS)
 	KEEL_BUILD=build-tsan $(PYTEST) -m "not slow" tests/python/test_server_*.py
+
+soak: all venv
+	KEEL_SOAK_SECONDS=$(SOAK_SECONDS) $(PYTEST) --capture=no tests/python/test_soak.py
 
 test-arm:
 	@scripts/install-packages.sh build arm python

@@ -16,6 +16,7 @@ function(keel_add_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300 LABELS "${test_LABELS}")
 endfunction()
 
-foreach(area base tokenizer chat grammar ops cpu gpu models engine observer program probe server)
+foreach(area base tokenizer chat grammar ops cpu gpu models engine observer program probe server
+    memory)
   add_subdirectory(${area})
 endforeach()
