@@ -225,7 +225,7 @@ def test_the_client_in_the_docs_survives_a_crash(build, attentive):
     endless = {str(ID[token]): -100 for token in ["</s>", "<|five|>", "<|six|>"]}
     request = {"model": "m", "messages": user("hi"), "temperature": 3, "logit_bias": endless}
     with (
-        cluster(build, attentive, "--max-model-len=6000", doomed=True) as (router, replicas),
+        cluster(build, attentive, "--max-model-len=3000", doomed=True) as (router, replicas),
         router.client() as client,
     ):
         stream = example["stream"](client, **request, seed=1)
