@@ -49,6 +49,7 @@ check_package() {
 apt-get -qq update
 apt-get -qq install --no-install-recommends /tmp/keel.deb >/dev/null
 /keel/scripts/demo.sh keel "$MODEL"
+cd /tmp && keel doctor
 apt-get -qq install --no-install-recommends gcc libc6-dev pkg-config >/dev/null
 cc /keel/examples/generate.c $(pkg-config --cflags --libs keel) -o /tmp/generate
 /tmp/generate "$(keel pull --no-update "$MODEL")" "The three primary colors are"

@@ -41,8 +41,8 @@ set(CPACK_DEBIAN_COMPRESSION_TYPE xz)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates) # for downloads
-set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA
-  ${CMAKE_CURRENT_LIST_DIR}/triggers ${CMAKE_CURRENT_BINARY_DIR}/shlibs)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${CMAKE_CURRENT_BINARY_DIR}/shlibs)
+# Packages that link the library will depend on `keel`, which the other names provide.
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/shlibs "libkeel 0 keel (>= ${PROJECT_VERSION})\n")
 if(NOT name STREQUAL keel)
   set(CPACK_DEBIAN_PACKAGE_PROVIDES "keel (= ${PROJECT_VERSION})")

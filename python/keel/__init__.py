@@ -4,6 +4,9 @@
 >>> llm.generate("The three primary colors are", max_tokens=8, temperature=0).text
 """
 
+from typing import TYPE_CHECKING
+
+from keel import _c
 from keel._errors import (
     DeviceError,
     InvalidArgumentError,
@@ -32,3 +35,12 @@ __all__ = [
     "Scores",
     "UnsupportedError",
 ]
+
+__version__: str
+
+if not TYPE_CHECKING:  # or a type checker would allow any name
+
+    def __getattr__(name: str) -> str:
+        if name != "__version__":
+            raise AttributeError(f"module 'keel' has no attribute {name!r}")
+        return _c.library().keel_version().decode()

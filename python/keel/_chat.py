@@ -53,7 +53,7 @@ class ChatEncoder:
 
     def encode(self, messages: object) -> tuple[list[int], list[int]]:
         """The prompt's tokens, and its marks."""
-        assign(self.chat, messages=to_json(messages))
+        assign(self.chat, messages=to_json(messages) or "null")
         tokens, marks = [(POINTER(c_int32)(), c_size_t()) for _ in range(2)]
         arguments = self.template, byref(self.chat), *map(byref, (*tokens, *marks))
         _c.call(_c.library().keel_chat_encode_with_marks, *arguments)

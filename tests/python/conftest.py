@@ -1,6 +1,7 @@
 """Fixtures that every Python test may use."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -83,3 +84,11 @@ def small_vocabulary(build: Path, tmp_path_factory: pytest.TempPathFactory):
     from small_vocabulary import SmallVocabulary
 
     return SmallVocabulary(build, tmp_path_factory.mktemp("small_vocabulary"))
+
+
+@pytest.fixture
+def ctrl_c():
+    """Interrupts the tests' own process, even if that started in the background."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: os.kill(os.getpid(), signal.SIGINT)
+    signal.signal(signal.SIGINT, usual)

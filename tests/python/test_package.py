@@ -221,6 +221,7 @@ def test_results_are_frozen_and_equal_only_in_every_bit(llm):
         ("generate", "a", {"logit_bias": {8: 101}}, "logit_bias"),
         ("generate", "a", {"regex": "a", "choice": ["a"]}, "choice"),
         ("chat", [{"content": "no role"}], {}, "messages"),
+        ("chat", [user("hi"), None], {}, "messages"),
         ("chat", user("hi"), {"tool_choice": "any"}, "tool_choice"),
         ("score", [8, 9], {"start": 0}, "start"),
         ("score", [8, 9], {"start": 3}, "start"),
@@ -289,26 +290,45 @@ def test_a_gguf_file_has_the_fingerprint_of_keel_batch(build, shelf):
     assert result.choices[0].token_ids == answer["choices"][0]["token_ids"]
 
 
-def test_a_hub_name_is_downloaded_once_and_stays_at_its_commit(
-    scripted, tmp_path, monkeypatch, capsys
-):
-    files = {path.name: path.read_bytes() for path in scripted.iterdir()}
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
     with MockHub() as hub:
-        for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
-            monkeypatch.delenv(name)
         monkeypatch.setenv("HF_HOME", str(tmp_path))
         monkeypatch.setenv("HF_ENDPOINT", hub.front.url)
-        hub.publish(files)
-        assert keel.LLM(NAME).chat(user("hi"), temperature=0).text == "Hello there"
-        assert f"Downloading {NAME}" in capsys.readouterr().err
-        hub.publish(files | {"config.json": b"{}"})
-        assert keel.LLM(NAME).fingerprint == keel.LLM(scripted).fingerprint
-        for name in ["acme/absent", "", "--help"]:
-            with pytest.raises(keel.ModelFileError, match=f"{name}.* folder"):
-                keel.LLM(name)
+        yield hub
+
+
+def test_a_hub_name_is_downloaded_once_and_stays_at_its_commit(scripted, hub, capsys):
+    files = {path.name: path.read_bytes() for path in scripted.iterdir()}
+    hub.publish(files)
+    assert keel.LLM(NAME).chat(user("hi"), temperature=0).text == "Hello there"
+    assert f"Downloading {NAME}" in capsys.readouterr().err
+    hub.publish(files | {"config.json": b"{}"})
+    assert keel.LLM(NAME).fingerprint == keel.LLM(scripted).fingerprint
+    for name in ["acme/absent", "", "--help"]:
+        with pytest.raises(keel.ModelFileError, match=f"{name}.* folder"):
+            keel.LLM(name)
+
+
+def test_ctrl_c_ends_a_download(scripted, hub, ctrl_c):
+    def stall_and_interrupt(request, reply):
+        if request.downloads("model.safetensors"):
+            reply.pause_at = 10
+            ctrl_c()
+
+    hub.publish({path.name: path.read_bytes() for path in scripted.iterdir()})
+    usual, hub.tamper = hub.tamper, stall_and_interrupt
+    with pytest.raises(KeyboardInterrupt):
+        keel.LLM(NAME)
+    hub.tamper = usual
+    assert keel.LLM(NAME).fingerprint == keel.LLM(scripted).fingerprint
 
 
 def test_the_package_runs_its_program(build):
     environment = os.environ | {"PYTHONPATH": str(build / "python")}
     command = [sys.executable, "-m", "keel", "--version"]
-    assert subprocess.check_output(command, env=environment, text=True).startswith("keel 0.")
+    assert (
+        subprocess.check_output(command, env=environment, text=True) == f"keel {keel.__version__}\n"
+    )

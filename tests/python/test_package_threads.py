@@ -47,23 +47,19 @@ def test_threads_get_what_they_would_get_alone(llm):
 
 
 @pytest.mark.parametrize("method", ["generate", "score"])
-def test_ctrl_c_cancels_the_call_and_leaves_the_llm_usable(llm, method):
+def test_ctrl_c_cancels_the_call_and_leaves_the_llm_usable(llm, ctrl_c, method):
     def interrupt():
         wait_until(lambda: stats(llm).running)
         assert stats(llm).running + stats(llm).waiting <= 8
-        os.kill(os.getpid(), signal.SIGINT)
+        ctrl_c()
 
     before = llm.generate("a", seed=1, max_tokens=9, temperature=9)
     length, options = (1, FOREVER) if method == "generate" else (llm.max_model_len, {})
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with ThreadPoolExecutor() as pool:
-            interrupter = pool.submit(interrupt)
-            with pytest.raises(KeyboardInterrupt):
-                getattr(llm, method)([[ID["z"]] * length] * 10, **options)
-            interrupter.result()
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    with ThreadPoolExecutor() as pool:
+        interrupter = pool.submit(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            getattr(llm, method)([[ID["z"]] * length] * 10, **options)
+        interrupter.result()
     wait_until(lambda: not (stats(llm).running or stats(llm).waiting or stats(llm).pages))
     assert llm.generate("a", seed=1, max_tokens=9, temperature=9) == before
 
