@@ -13,11 +13,13 @@ static bool refuse_item(openai_error *error, size_t index, const char *why) {
 /* ---- Tools ---- */
 
 /* The name by which the model knows a function, to be taken over. */
-static json_t *full_name(const json_t *space, json_t *name) {
+static json_t *full_name(translation *self, const json_t *space, json_t *name) {
     const char *prefix = json_string_value(space);
     if (!json_string_length(space) || !json_is_string(name)) return json_incref(name);
     const bool has_gap = prefix[json_string_length(space) - 1] == '_';
-    return json_sprintf("%s%s%s", prefix, has_gap ? "" : "__", json_string_value(name));
+    json_t *joined = json_sprintf("%s%s%s", prefix, has_gap ? "" : "__", json_string_value(name));
+    self->failed |= !joined;
+    return joined;
 }
 
 static void add_tool(translation *self, const json_t *tool, json_t *space) {
@@ -25,7 +27,7 @@ static void add_tool(translation *self, const json_t *tool, json_t *space) {
         translation_skip_tool(self, tool);
         return;
     }
-    json_t *own_name = given_field(tool, "name"), *name = full_name(space, own_name);
+    json_t *own_name = given_field(tool, "name"), *name = full_name(self, space, own_name);
     translation_add_tool(self, name, tool, given_field(tool, "parameters"));
     if (json_is_string(space) && json_is_string(name)) {
         if (!self->namespaced) self->namespaced = json_object();
@@ -48,15 +50,16 @@ static bool add_tools(translation *self, const json_t *tools, openai_error *erro
     return true;
 }
 
-static json_t *chosen_function(const json_t *choice) {
-    return json_pack("{s:s, s:{s:o?}}", "type", "function", "function", "name",
-                     full_name(given_field(choice, "namespace"), given_field(choice, "name")));
+static json_t *chosen_function(translation *self, const json_t *choice) {
+    return json_pack(
+        "{s:s, s:{s:o?}}", "type", "function", "function", "name",
+        full_name(self, given_field(choice, "namespace"), given_field(choice, "name")));
 }
 
 static void set_tool_choice(translation *self, const json_t *choice) {
     if (!json_is_object(choice)) return; /* a word passes as it is */
     if (!is_word(given_field(choice, "type"), "allowed_tools")) {
-        translation_set(self, self->chat, "tool_choice", chosen_function(choice));
+        translation_set(self, self->chat, "tool_choice", chosen_function(self, choice));
         return;
     }
     json_t *subset = json_pack("{s:O?}", "mode", given_field(choice, "mode"));
@@ -65,7 +68,7 @@ static void set_tool_choice(translation *self, const json_t *choice) {
         const json_t *tool = json_array_get(tools, i);
         if (given_field(tool, "name"))
             translation_append(self, translation_list(self, subset, "tools"),
-                               chosen_function(tool));
+                               chosen_function(self, tool));
     }
     translation_set(self, self->chat, "tool_choice",
                     json_pack("{s:s, s:o}", "type", "allowed_tools", "allowed_tools", subset));
@@ -118,7 +121,7 @@ static bool add_reasoning(translation *self, const json_t *item, size_t index,
 static bool add_call(translation *self, const json_t *item, size_t index, openai_error *error) {
     if (!json_is_string(given_field(item, "name")))
         return refuse_item(error, index, "must have a name");
-    json_t *name = full_name(given_field(item, "namespace"), given_field(item, "name"));
+    json_t *name = full_name(self, given_field(item, "namespace"), given_field(item, "name"));
     translation_append(self, translation_list(self, assistant_turn(self), "tool_calls"),
                        json_pack("{s:O*, s:s, s:{s:o, s:O*}}", "id", given_field(item, "call_id"),
                                  "type", "function", "function", "name", name, "arguments",

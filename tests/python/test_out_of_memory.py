@@ -200,10 +200,28 @@ ANTHROPIC = ASK | {
 }
 RESPONSE = {
     "input": "Read.",
-    "tools": [{"type": "function", **READ}],
+    "tools": [{"type": "namespace", "name": "files", "tools": [{"type": "function", **READ}]}],
+    "tool_choice": {"type": "function", "namespace": "files", "name": "read"},
     "seed": 1,
     "max_output_tokens": 80,
 }
+KEYWORDS = {
+    "$defs": {"code": {"type": "string", "pattern": "^[a-c]{2}$"}},
+    "properties": {
+        "code": {"$ref": "#/$defs/code"},
+        "size": {"type": "integer", "minimum": 3, "maximum": 12},
+        "pair": {
+            "oneOf": [
+                {"const": {"a": [1]}},
+                {"type": "array", "items": {"enum": [1.5, "x"]}, "maxItems": 2},
+            ]
+        },
+    },
+    "required": ["code", "size", "pair"],
+    "additionalProperties": False,
+    "type": "object",
+}
+STRUCTURED = SAMPLED | ASK | {"guided_json": KEYWORDS, "thinking_token_budget": 2}
 CHAT = "/v1/chat/completions"
 
 
@@ -212,7 +230,8 @@ CHAT = "/v1/chat/completions"
     [
         pytest.param("json", "/v1/completions", COMPLETION, 1, id="completion"),
         pytest.param("json", "/v1/embeddings", {"input": ["a", "b"]}, 1, id="embeddings"),
-        pytest.param("json", CHAT, RESUMED, 1, id="schema", marks=slow),
+        pytest.param("json", CHAT, RESUMED, 1, id="resumed", marks=slow),
+        pytest.param("json", CHAT, STRUCTURED, 1, id="keywords", marks=slow),
         pytest.param("json", CHAT, TOOLS | {"stream": True}, 1, id="json-tools", marks=slow),
         pytest.param("xml", CHAT, TOOLS | {"seed": 1}, 1, id="xml-tools", marks=slow),
         pytest.param("llama", CHAT, TOOLS | {"stream": True}, ALWAYS, id="for-good", marks=slow),
@@ -248,6 +267,6 @@ def test_a_request(build, counters, environment, tmp_path, kind, path, fields, t
         assert not faults, "\n".join(faults)
         assert number > 50
         assert outcome(server, path, request) == usual
-        # These are the allocations of the connection itself, and of what it sends.
-        assert times == ALWAYS or hang_ups < 40
+        # Only for what the connection itself needs, which for a stream includes each chunk.
+        assert times == ALWAYS or hang_ups < (number / 5 if request.get("stream") else 15)
         server.wait_for("vllm:kv_cache_usage_perc", 0)
