@@ -141,7 +141,7 @@ def measure(job: Job, size: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "input").touch()
-        command = [sys.executable, "-S", "-c", MEASURE, KEEL, *map(str, job(folder, size))]
+        command = [sys.executable, "-S", "-c", MEASURE, *map(str, [KEEL, *job(folder, size)])]
         with (folder / "input").open() as stdin, (folder / "log").open("w") as log:
             result = subprocess.run(command, stdin=stdin, stdout=subprocess.PIPE, stderr=log)
         status, seconds, mebibytes = map(float, result.stdout.split())
