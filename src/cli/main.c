@@ -15,15 +15,15 @@ typedef struct command {
 
 static const command commands[] = {
     {"run", command_run, "stream a reply, or chat"},
-    {"serve", command_serve, "serve OpenAI's API and a chat page"},
+    {"serve", command_serve, "serve OpenAI's and Anthropic's APIs, and a chat page"},
     {"batch", command_batch, "answer a file of OpenAI requests"},
     {"tokenize", command_tokenize, "turn text into token ids"},
-    {"bench", command_bench, "measure prefill and decode speed"},
+    {"bench", command_bench, "measure prefill and decode speed, or a server"},
     {"gate", command_gate, "record a model's results, and check a device against them"},
     {"trace", command_trace, "list the ops and kernels of a forward pass"},
     {"diff", command_diff, "find where two traces, anchors, probes or receipts differ"},
     {"probe", command_probe, "see whether batching changes results, in any engine"},
-    {"doctor", command_doctor, "check this machine's devices; takes no model"},
+    {"doctor", command_doctor, "check this machine's devices"},
     {"inspect", command_inspect, "describe a model"},
     {"pull", command_pull, "download a model"},
     {0},
@@ -31,7 +31,7 @@ static const command commands[] = {
 
 static void print_help(FILE *stream) {
     fputs("Keel: LLM inference whose answers do not drift.\n\n"
-          "Usage: keel COMMAND MODEL [arguments]\n\n",
+          "Usage: keel COMMAND [MODEL] [arguments]\n\n",
           stream);
     for (const command *entry = commands; entry->name; entry++) {
         fprintf(stream, "  %-10s%s\n", entry->name, entry->summary);

@@ -185,8 +185,8 @@ int command_serve(int argc, char **argv) {
         .name = "serve",
         .operands = {"MODEL"},
         .description =
-            "Serves OpenAI's API under /v1 and a chat page at /. A LIST has commas between its\n"
-            "entries. SIGTERM or Ctrl-C lets the requests in progress finish.\n",
+            "Serves OpenAI's and Anthropic's APIs under /v1 and a chat page at /. A LIST has\n"
+            "commas between its entries. SIGTERM or Ctrl-C lets the requests in progress finish.\n",
         .groups = {{"Server", server_flags, &settings},
                    {"Sampling, where a request does not say", sampling_flags, &defaults},
                    {"Engine", engine_flags, &engine_options}},

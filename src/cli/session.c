@@ -27,7 +27,7 @@ const flag engine_flags[] = {
     {"gpu-kernels", "NAME", flag_text, ENGINE(gpu_kernels), "auto, hopper or mma"},
     {"cpu-isa", "NAME", flag_text, ENGINE(cpu_isa),
      "auto, scalar, avx2, avx512, avx512-vnni or neon"},
-    {"threads", "N", flag_positive, ENGINE(threads), "CPU threads (default: all that may be used)"},
+    {"threads", "N", flag_positive, ENGINE(threads), "CPU threads (default: one for each core)"},
     {"max-model-len", "N", flag_tokens, ENGINE(max_model_len),
      "tokens in one sequence (default: the model's)"},
     {"max-num-seqs", "N", flag_positive, ENGINE(max_num_seqs), "sequences that run at once"},
