@@ -181,7 +181,7 @@ static void set_shapes(kl_plan *plan, const kl_config *config) {
                                            .score_scale = kl_score_scale(config->head_size)};
     plan->rotary = kl_rotary_compute(&config->rotary);
     plan->recurrent = config->recurrent;
-    if (kl_family_is_hybrid(config->family)) {
+    if (config->recurrent.key_size) {
         plan->recurrent.query_scale = (float)(1 / sqrt(config->recurrent.key_size));
     }
 }

@@ -63,8 +63,18 @@ static bool layer_has(const kl_weights *weights, int32_t layer, const char *modu
     return kl_weights_find(weights, name);
 }
 
-static keel_status read_recurrent(kl_config *config, const kl_fields *fields,
-                                  const kl_weights *weights) {
+/* Whether there is any. full_attention_interval cannot describe every order of layers. */
+static bool find_recurrent_layers(kl_config *config, const kl_weights *weights) {
+    bool any = false;
+    for (int32_t i = 0; i < config->layers; i++) {
+        config->recurrent_layers[i] =
+            layer_has(weights, i, "attn_qkv") || layer_has(weights, i, "ssm_out");
+        any = any || config->recurrent_layers[i];
+    }
+    return any;
+}
+
+static keel_status read_recurrent(kl_config *config, const kl_fields *fields) {
     kl_recurrent_shape *shape = &config->recurrent;
     int32_t width;
     const kl_size_field sizes[] = {
@@ -82,11 +92,6 @@ static keel_status read_recurrent(kl_config *config, const kl_fields *fields,
                              KL_MAX_HEAD_SIZE);
     }
     shape->tiled_heads = shape->value_heads != shape->key_heads;
-    /* full_attention_interval cannot describe every order of layers. */
-    for (int32_t i = 0; i < config->layers; i++) {
-        config->recurrent_layers[i] =
-            layer_has(weights, i, "attn_qkv") || layer_has(weights, i, "ssm_out");
-    }
     return KEEL_OK;
 }
 
@@ -111,7 +116,8 @@ static keel_status read_experts(kl_config *config, const kl_fields *fields,
 
 static keel_status read_layers(kl_config *config, const kl_fields *fields, kl_weights *weights) {
     KL_TRY(set_extras_aside(config, fields, weights));
-    if (kl_family_is_hybrid(config->family)) KL_TRY(read_recurrent(config, fields, weights));
+    if (kl_family_is_hybrid(config->family) && find_recurrent_layers(config, weights))
+        KL_TRY(read_recurrent(config, fields));
     if (config->family->defaults.experts.count) KL_TRY(read_experts(config, fields, weights));
     const kl_size_field mlp = {"feed_forward_length", KL_MAX_WIDTH, &config->feed_forward_size};
     for (int32_t i = 0; i < config->layers; i++) {

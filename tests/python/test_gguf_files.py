@@ -249,3 +249,11 @@ def test_a_file_without_a_tokenizer_takes_ids(build, edited):
     model = edited({"tokenizer.ggml.model": "none"})
     assert batch(build, model, [{"prompt": [1, 2], "max_tokens": 1}])[0]["choices"]
     assert "has no tokenizer" in keel(build, "tokenize", model, status=2).stderr
+
+
+def test_a_hybrid_with_no_recurrent_layer_need_not_state_their_sizes(build, shelf, edited):
+    sizes = ["conv_kernel", "state_size", "group_count", "time_step_rank", "inner_size"]
+    keys = {f"qwen35.ssm.{size}": None for size in sizes}
+    expected = result(build, shelf.tiny_gguf("qwen35-all-full"))
+    assert result(build, edited(keys, {}, "qwen35-all-full")) == expected
+    assert "ssm.group_count" in refusal(build, edited(keys, {}, "qwen35"))
