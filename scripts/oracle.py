@@ -3,7 +3,8 @@
     python scripts/oracle.py score MODEL ANCHOR oracle.json
     python scripts/oracle.py trace MODEL "Once upon a time" -o oracle.npz
 
-It needs torch and transformers, and nothing of Keel's. docs/gate.md describes it.
+It needs torch and transformers, for a GGUF file also gguf and accelerate, and nothing of Keel's.
+docs/gate.md describes it.
 """
 
 import argparse
@@ -34,6 +35,21 @@ TOKENIZER_FILES = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 ]
+
+# What transformers does not read of a GGUF file's metadata: in a config, and in its rotary part.
+GGUF_SETTINGS = {
+    "head_dim": "attention.key_length",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "norm_topk_prob": "expert_weights_norm",
+}
+GGUF_ROTARY = {
+    "rope_type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+}
 
 # Keel's ops whose result is the output of a layer's module, and those whose result is its input.
 OUTPUT_OF = {
@@ -79,15 +95,53 @@ def source_of(path: Path) -> dict[str, Any]:
     return {"pretrained_model_name_or_path": path.parent, "gguf_file": path.name}
 
 
-def load_model(path: Path) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+def complete_config(config: Any, file: Any) -> None:
+    """Without these settings the oracle would run another model than the GGUF file's."""
+    architecture = file.fields["general.architecture"].contents()
+
+    def read(table: dict[str, str]) -> dict[str, Any]:
+        fields = {name: file.get_field(f"{architecture}.{key}") for name, key in table.items()}
+        return {name: field.contents() for name, field in fields.items() if field}
+
+    tensors = {tensor.name for tensor in file.tensors}
+    config.update(read(GGUF_SETTINGS))
+    config.attention_bias = "blk.0.attn_q.bias" in tensors
+    config.mlp_bias = "blk.0.ffn_up.bias" in tensors
+    scaling = {"rope_type": "linear", "factor": 0} | read(GGUF_ROTARY)
+    if scaling["rope_type"] != "none" and scaling["factor"]:
+        config.rope_parameters |= scaling
+
+
+def load_weights(path: Path, config: Any) -> Any:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
         **source_of(path),
+        config=config,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
+        output_loading_info=True,
     )
+    if report["missing_keys"]:  # which it has filled at random
+        raise ValueError(f"{path} lacks {min(report['missing_keys'])}")
     model.generation_config = transformers.GenerationConfig()  # greedy, with no end token
     return model.requires_grad_(False)
+
+
+def load_model(path: Path) -> Any:
+    if path.is_dir():
+        return load_weights(path, None)
+    import gguf
+
+    file = gguf.GGUFReader(path)
+    if (parts := file.get_field("split.count")) and parts.contents() > 1:
+        raise ValueError(f"{path} is split; merge it with llama-gguf-split, for Keel too")
+    config = transformers.AutoConfig.from_pretrained(**source_of(path))
+    complete_config(config, file)
+    model = load_weights(path, config)
+    for tensor in file.tensors:
+        if tensor.name == "rope_freqs.weight":  # Llama 3's scaling
+            model.model.rotary_emb.inv_freq /= torch.tensor(tensor.data)
+    return model
 
 
 def hash_files(paths: list[Path]) -> str | None:
@@ -219,11 +273,24 @@ class Tracer:
             model(torch.tensor([tokens]))
 
 
+def deal_value_heads(config: Any, arrays: dict[str, Any]) -> None:
+    """In a GGUF file, and so in Keel's trace of it, value heads take the key heads in turn."""
+    for name, values in arrays.items():
+        if ".delta." not in name or name.endswith(".out"):
+            continue
+        keys, heads = config.linear_num_key_heads, config.linear_num_value_heads
+        size = 1 if name.endswith((".a", ".b")) else config.linear_value_head_dim
+        grouped = values[:, -heads * size :].reshape(len(values), keys, -1, size)
+        values[:, -heads * size :] = grouped.swapaxes(1, 2).reshape(len(values), -1)
+
+
 def trace(path: Path, tokens: list[int], output: Path) -> None:
     model = load_model(path)
     tracer = Tracer(model, len(tokens))
     tracer.run(model, tokens)
     arrays = tracer.values | {"lm_head": tracer.values["lm_head"][-1:]}
+    if not path.is_dir():
+        deal_value_heads(model.config, arrays)
     ops = [
         {
             "name": name,
@@ -274,7 +341,7 @@ def main(argv: list[str] | None = None) -> None:
             score(path, arguments.anchor, arguments.output)
         else:
             trace(path, arguments.token_ids or encode(path, arguments.prompt), arguments.output)
-    except (OSError, ValueError, LookupError) as error:
+    except (OSError, ValueError, LookupError, ImportError) as error:
         parser.exit(2, f"oracle.py: {type(error).__name__}: {error}\n")
 
 

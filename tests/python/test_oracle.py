@@ -4,6 +4,7 @@ import hashlib
 import runpy
 from pathlib import Path
 
+import gguf_checkpoints
 import pytest
 import torch
 import transformers
@@ -208,6 +209,29 @@ def test_a_hybrid_with_experts_in_shards(build, tmp_path):
     record(build, folder, tmp_path / "anchor.json")
     oracle = run_oracle("score", folder, tmp_path / "anchor.json", tmp_path / "oracle.json")
     check(build, folder, tmp_path / "anchor.json", "pass", "--oracle", oracle)
+
+
+# ---- GGUF, which transformers reads only with accelerate ----
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(gguf_checkpoints.CASES.keys() - {"wide"}))
+def test_keel_agrees_with_the_oracle_on_a_gguf(build, shelf, tmp_path, name):
+    model = shelf.tiny_gguf(name)
+    record(build, model, tmp_path / "anchor.json", requests=REQUESTS[:1])
+    oracle = run_oracle("score", model, tmp_path / "anchor.json", tmp_path / "oracle.json")
+    check(build, model, tmp_path / "anchor.json", "pass", "--oracle", oracle, "--tolerance", 0.01)
+    trace(build, model, "--device", "cpu", "-o", tmp_path / "keel.npz")
+    theirs = run_oracle("trace", model, "--token-ids", IDS, "-o", tmp_path / "oracle.npz")
+    diff(build, tmp_path / "keel.npz", theirs, status=0)
+
+
+@pytest.mark.slow
+def test_the_oracle_refuses_a_part_of_a_model(shelf, llama_cpp, anchor, tmp_path, capsys):
+    parts = llama_cpp.split(shelf.tiny_gguf("llama"), tmp_path / "m", "--split-max-tensors", 20)
+    with pytest.raises(SystemExit):
+        run_oracle("score", parts[0], anchor, tmp_path / "oracle.json")
+    assert "merge" in capsys.readouterr().err
 
 
 @pytest.mark.slow
