@@ -21,15 +21,17 @@ static bool is_split(const char *file) {
     return matches("*-" NUMBER "-of-" NUMBER ".gguf", file);
 }
 
-/* Repositories keep vision encoders, draft layers and quantization statistics in GGUF too. */
-static bool is_model(const char *file) {
-    static const char *const OTHERS[] = {"*mmproj*", "mtp-*",    "eagle3-*",     "dflash-*",
-                                         "dspark-*", "imatrix*", "*imatrix.gguf"};
-    const char *name = basename(file);
+bool hub_gguf_names_a_model(const char *name) {
+    static const char *const OTHERS[] = {".*",       "*mmproj*", "mtp-*",    "eagle3-*",
+                                         "dflash-*", "dspark-*", "imatrix*", "*imatrix.gguf"};
     for (size_t i = 0; i < sizeof OTHERS / sizeof *OTHERS; i++) {
         if (matches(OTHERS[i], name)) return false;
     }
-    return hub_is_safe_path(file) && matches("*.gguf", name);
+    return matches("*.gguf", name);
+}
+
+static bool is_model(const char *file) {
+    return hub_is_safe_path(file) && hub_gguf_names_a_model(basename(file));
 }
 
 typedef struct stem {
@@ -63,6 +65,19 @@ static bool is_wanted(const char *file, const char *wanted) {
             return true;
     }
     return false;
+}
+
+static bool has_model(json_t *files, const char *wanted) {
+    for (void *at = json_object_iter(files); at; at = json_object_iter_next(files, at)) {
+        const char *file = json_object_iter_key(at);
+        if (is_model(file) && is_wanted(file, wanted)) return true;
+    }
+    return false;
+}
+
+bool hub_gguf_is_only_dynamic(json_t *files, const char *wanted, char dynamic[HUB_NAME_MAX + 1]) {
+    const bool fits = snprintf(dynamic, HUB_NAME_MAX + 1, DYNAMIC "%s", wanted) <= HUB_NAME_MAX;
+    return fits && !has_model(files, wanted) && has_model(files, dynamic);
 }
 
 hub_gguf hub_gguf_part(hub_gguf model, int part) {

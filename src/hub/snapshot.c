@@ -111,13 +111,20 @@ static int needed_parts(const hub_snapshot *snapshot, const hub_gguf *model) {
     return snapshot->with_weights ? model->parts : 1;
 }
 
+/* The cache has only some of the commit's files, so it takes a mark to show that the commit has no
+ * plain file of a quantization. */
 static keel_status find_cached_gguf(const hub_snapshot *snapshot, hub_gguf *model,
                                     keel_error *error) {
     json_t *files = json_object();
     keel_status status =
         hub_list_folder(hub_snapshot_path(snapshot->cache, &snapshot->commit).text, files, error);
-    if (status == KEEL_OK)
-        status = hub_gguf_choose(files, snapshot->quantization, "the cache", model, error);
+    const char *wanted = snapshot->quantization;
+    char dynamic[HUB_NAME_MAX + 1];
+    if (hub_gguf_is_only_dynamic(files, wanted, dynamic) &&
+        hub_cache_is_marked_absent(snapshot->cache, &snapshot->commit, wanted)) {
+        wanted = dynamic;
+    }
+    if (status == KEEL_OK) status = hub_gguf_choose(files, wanted, "the cache", model, error);
     json_decref(files);
     return status;
 }
@@ -210,8 +217,11 @@ static keel_status fetch_shards(const hub_snapshot *snapshot, hub_client *client
 
 static keel_status fetch_gguf(const hub_snapshot *snapshot, hub_client *client, json_t *files,
                               keel_error *error) {
+    const char *wanted = snapshot->quantization;
+    char dynamic[HUB_NAME_MAX + 1];
+    const bool is_dynamic = hub_gguf_is_only_dynamic(files, wanted, dynamic);
     hub_gguf model;
-    HUB_TRY(hub_gguf_choose(files, snapshot->quantization, "the repository", &model, error));
+    HUB_TRY(hub_gguf_choose(files, is_dynamic ? dynamic : wanted, "the repository", &model, error));
     for (int part = 1; part <= model.parts; part++) {
         const hub_gguf each = hub_gguf_part(model, part);
         if (!json_object_get(files, each.file))
@@ -221,7 +231,8 @@ static keel_status fetch_gguf(const hub_snapshot *snapshot, hub_client *client, 
         HUB_TRY(hub_download(client, snapshot->cache, &snapshot->commit,
                              hub_gguf_part(model, part).file, error));
     }
-    return KEEL_OK;
+    if (!is_dynamic) return KEEL_OK;
+    return hub_cache_mark_absent(snapshot->cache, &snapshot->commit, wanted, error);
 }
 
 keel_status hub_snapshot_fetch(const hub_snapshot *snapshot, hub_client *client, json_t *files,

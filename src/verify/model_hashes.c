@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "hub/gguf.h"
 #include "hub/snapshot.h"
 #include "verify/failure.h"
 
@@ -104,15 +105,6 @@ static keel_status hash_gguf(const char *path, model_hashes *hashes, keel_error 
     return KEEL_OK;
 }
 
-/* As the library does, this passes over vision encoders, draft layers and statistics. */
-static bool names_a_gguf_model(const char *name) {
-    static const char *const others[] = {".*", "*mmproj*", "mtp-*", "imatrix*", "*imatrix.gguf"};
-    for (size_t i = 0; i < sizeof others / sizeof *others; i++) {
-        if (fnmatch(others[i], name, FNM_CASEFOLD) == 0) return false;
-    }
-    return fnmatch("*.gguf", name, FNM_CASEFOLD) == 0;
-}
-
 /* The GGUF file that a path stands for; empty for a folder of safetensors. */
 static file_path find_gguf(const char *path) {
     file_path found = {""};
@@ -123,7 +115,7 @@ static file_path find_gguf(const char *path) {
         return found;
     }
     for (const struct dirent *entry; !found.text[0] && (entry = readdir(folder));) {
-        if (names_a_gguf_model(entry->d_name)) found = join(path, entry->d_name);
+        if (hub_gguf_names_a_model(entry->d_name)) found = join(path, entry->d_name);
     }
     closedir(folder);
     return found;

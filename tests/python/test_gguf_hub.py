@@ -20,6 +20,7 @@ OTHERS = [
     "tiny-q5_0-00001-of-00001.gguf",
     "tiny-q5_0.gguf",
     "../tiny-Q3_K.gguf",
+    "tiny-UD-Q4_K_XL.gguf",
 ]
 
 
@@ -75,6 +76,15 @@ def test_only_the_named_quantization_is_downloaded(user, files, suffix, expected
 def test_an_unclear_name_downloads_nothing(user, suffix, cause):
     assert cause in user.refusal(NAME + suffix)
     assert list(user.home.iterdir()) == []
+
+
+def test_ud_may_be_left_out_only_where_the_repository_has_no_plain_file(user):
+    dynamic = user.pull(f"{NAME}:Q4_K_XL")
+    assert dynamic.name == "tiny-UD-Q4_K_XL.gguf"
+    assert user.pull(f"{NAME}:Q4_K_XL", HF_HUB_OFFLINE="1") == dynamic
+    user.pull(f"{NAME}:UD-Q4_K_M")
+    assert "no GGUF file for Q4_K_M" in user.refusal(f"{NAME}:Q4_K_M", HF_HUB_OFFLINE="1")
+    assert user.pull(f"{NAME}:Q4_K_M").name == "tiny-Q4_K_M.gguf"
 
 
 def test_the_tokenizer_needs_one_part_and_the_model_fetches_the_rest(user):

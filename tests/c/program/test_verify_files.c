@@ -153,6 +153,21 @@ static void a_split_gguf_model_has_one_hash_however_it_is_named(void **state) {
     }
 }
 
+/* Each is alone in the folder, since the order in which a folder lists its files is not known. */
+static void a_file_that_only_goes_with_a_model_is_not_hashed_as_one(void **state) {
+    (void)state;
+    static const char *const names[] = {"mtp-m.gguf", "eagle3-m.gguf", "dflash-m.gguf",
+                                        "dspark-m.gguf", "._m.gguf"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        keel_error error;
+        model_hashes hashes;
+        put(names[i], "a");
+        assert_int_equal(model_hashes_read(".", &hashes, &error), KEEL_BAD_FILE);
+        model_hashes_free(&hashes);
+        assert_int_equal(remove(names[i]), 0);
+    }
+}
+
 #define IN_A_FOLDER(test) cmocka_unit_test_setup_teardown(test, enter_new_folder, remove_folder)
 
 int main(void) {
@@ -164,6 +179,7 @@ int main(void) {
         IN_A_FOLDER(a_bad_document_is_refused_with_its_cause),
         IN_A_FOLDER(files_hash_as_the_standard_says),
         IN_A_FOLDER(a_split_gguf_model_has_one_hash_however_it_is_named),
+        IN_A_FOLDER(a_file_that_only_goes_with_a_model_is_not_hashed_as_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
