@@ -91,8 +91,9 @@ static json_t *convert_number(const reader *in, const char *digits) {
     if (!strpbrk(digits, ".eE") && !(in->flags & JSON_DECODE_INT_AS_REAL)) {
         errno = 0;
         const json_int_t integer = strtoll(digits, NULL, 10);
-        if (errno) return fail(in, json_error_numeric_overflow, "an integer is too large");
-        return checked(in, json_integer(integer));
+        if (!errno) return checked(in, json_integer(integer));
+        if (!(in->flags & KL_JSON_WIDE_AS_REAL))
+            return fail(in, json_error_numeric_overflow, "an integer is too large");
     }
     const locale_t plain = checked(in, newlocale(LC_ALL_MASK, "C", (locale_t)0));
     if (!plain) return NULL;
@@ -132,7 +133,7 @@ static int32_t take_code_unit(reader *in) {
 /* The character of the next escape, or -1. */
 static int32_t take_escape(reader *in) {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
-    const char *letter = in->end - in->at > 1 ? memchr(letters, in->at[1], strlen(letters)) : NULL;
+    const char *letter = in->end - in->at > 1 && in->at[1] ? strchr(letters, in->at[1]) : NULL;
     if (letter) {
         in->at += 2;
         return meanings[letter - letters];
@@ -164,7 +165,7 @@ static bool skip_string(reader *in) {
 
 /* `text` is what lies between the quotes of a valid string. */
 static json_t *unescape(reader text) {
-    char *bytes = malloc((size_t)(text.end - text.at)), *out = bytes;
+    char *bytes = malloc((size_t)(text.end - text.at) + 1), *out = bytes;
     if (!bytes) return NULL;
     while (text.at < text.end) {
         if (*text.at == '\\') {

@@ -8,7 +8,11 @@
 #include <jansson.h>
 #include <stdbool.h>
 
-/* As json_loadb, with the same flags and error codes. */
+/* Reads an integer beyond json_int_t as the nearest double. Schemas have them as bounds: 2^64 - 1,
+ * or 2^63 - 1 once JavaScript has rounded it. */
+enum { KL_JSON_WIDE_AS_REAL = 1 << 16 };
+
+/* As json_loadb, with its error codes, and its flags and that one. */
 json_t *kl_json_parse(const char *text, size_t length, size_t flags, json_error_t *error);
 
 /* Whether that is why kl_json_parse, or one of Jansson's functions, failed. */

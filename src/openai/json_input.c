@@ -46,34 +46,42 @@ static void scan_string(scanner *scan) {
     if (scan->at < scan->end) scan->at++;
 }
 
-/* After the string "seed", quotes an integer that is beyond Jansson's. */
+static bool is_of_number(char byte) {
+    return byte && strchr("0123456789+-.eE", byte);
+}
+
+/* Moves past a seed, and quotes it if it is an integer beyond Jansson's. */
 static void scan_seed(scanner *scan) {
     static const char largest[] = "9223372036854775807";
     const size_t most_digits = sizeof largest - 1;
-    while (scan->at < scan->end && (*scan->at == ':' || isspace((unsigned char)*scan->at))) {
-        scan->at++;
-    }
-    size_t digits = 0;
-    while (scan->at + digits < scan->end && isdigit((unsigned char)scan->at[digits])) digits++;
-    if (digits < most_digits || (digits == most_digits && memcmp(scan->at, largest, digits) <= 0)) {
-        return;
-    }
-    replace(scan, 0, "\"");
-    scan->at += digits;
-    replace(scan, 0, "\"");
+    size_t length = 0, digits = 0;
+    for (; scan->at + length < scan->end && is_of_number(scan->at[length]); length++)
+        digits += isdigit((unsigned char)scan->at[length]) != 0;
+    const bool wide =
+        digits > most_digits || (digits == most_digits && memcmp(scan->at, largest, digits) > 0);
+    const bool quoted = wide && digits == length;
+    if (quoted) replace(scan, 0, "\"");
+    scan->at += length;
+    if (quoted) replace(scan, 0, "\"");
 }
 
 static bool scan_body(scanner *scan, openai_error *error) {
     static const char seed[] = "\"seed\"";
     long depth = 0, values = 0;
+    bool said_seed = false, in_seeds = false; /* the last string; the member's value */
     while (scan->at < scan->end) {
         const char *start = scan->at;
         if (*start == '"') {
             scan_string(scan);
             size_t length = (size_t)(scan->at - start);
-            if (length == sizeof seed - 1 && memcmp(start, seed, length) == 0) scan_seed(scan);
+            said_seed = length == sizeof seed - 1 && memcmp(start, seed, length) == 0;
             continue;
         }
+        if (in_seeds && is_of_number(*start)) {
+            scan_seed(scan);
+            continue;
+        }
+        if (*start == ':' || *start == '}') in_seeds = *start == ':' && said_seed;
         bool opens = *start == '[' || *start == '{', closes = *start == ']' || *start == '}';
         depth += opens - closes;
         values += opens || *start == ',';
@@ -92,9 +100,9 @@ static bool scan_body(scanner *scan, openai_error *error) {
 }
 
 static json_t *load_object(const buffer *text, openai_error *error) {
+    const size_t flags = JSON_ALLOW_NUL | JSON_DECODE_ANY | KL_JSON_WIDE_AS_REAL;
     json_error_t cause;
-    json_t *body =
-        kl_json_parse(text->data, text->length, JSON_ALLOW_NUL | JSON_DECODE_ANY, &cause);
+    json_t *body = kl_json_parse(text->data, text->length, flags, &cause);
     if (json_is_object(body)) return body;
     if (body) {
         openai_fail(error, OPENAI_INVALID_JSON, NULL, "a request must be a JSON object");
@@ -111,12 +119,19 @@ static json_t *load_object(const buffer *text, openai_error *error) {
     return NULL;
 }
 
+const char *skip_byte_order_mark(const char *text, size_t length) {
+    static const char mark[] = "\ufeff";
+    const size_t size = sizeof mark - 1;
+    return length >= size && memcmp(text, mark, size) == 0 ? text + size : text;
+}
+
 json_t *openai_parse_json(const char *text, size_t length, openai_error *error) {
     if (length > OPENAI_MAX_BODY_BYTES) {
         fail_for_size(error);
         return NULL;
     }
-    scanner scan = {.at = text, .end = text + length, .copied = text};
+    const char *start = skip_byte_order_mark(text, length);
+    scanner scan = {.at = start, .end = text + length, .copied = start};
     json_t *body = scan_body(&scan, error) ? load_object(&scan.rewritten, error) : NULL;
     buffer_free(&scan.rewritten);
     return body;

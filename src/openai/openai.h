@@ -122,8 +122,9 @@ void openai_write_fingerprint(buffer *out, const openai_service *service);
 
 /* ---- Calls ---- */
 
-/* Parses a JSON object within the limits above; NULL on failure. Half a surrogate pair becomes
- * U+FFFD, and a "seed" too large for Jansson becomes a string of its digits. */
+/* Parses a JSON object within the limits above; NULL on failure. It may follow a byte order mark.
+ * Half a surrogate pair becomes U+FFFD. An integer too large for Jansson becomes a string of its
+ * digits in a "seed", and elsewhere the nearest double. */
 json_t *openai_parse_json(const char *text, size_t length, openai_error *error);
 
 /* A member of an object, or NULL if it is absent or null. */

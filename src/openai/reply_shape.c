@@ -29,11 +29,11 @@ static bool set_part(answer_format *answer, const char *param, json_t *part, ope
 /* As in vLLM, a schema may come as a string. That is often a file's text, with its mark. */
 static bool set_schema(answer_format *answer, const char *param, const char *path, json_t *schema,
                        openai_error *error) {
-    static const char mark[] = "\ufeff";
     const char *text = json_string_value(schema);
-    if (text && strncmp(text, mark, strlen(mark)) == 0) text += strlen(mark);
+    if (text) text = skip_byte_order_mark(text, strlen(text));
     json_error_t cause;
-    json_t *parsed = text ? kl_json_parse(text, strlen(text), 0, &cause) : json_incref(schema);
+    json_t *parsed = text ? kl_json_parse(text, strlen(text), KL_JSON_WIDE_AS_REAL, &cause)
+                          : json_incref(schema);
     if (text && !parsed && kl_json_lacked_memory(&cause)) return fail_for_memory(error);
     if (text && !parsed) {
         return openai_fail(error, OPENAI_INVALID_VALUE, param,

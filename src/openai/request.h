@@ -59,6 +59,8 @@ bool read_reply_shape(request *parsed, keel_model *model, const json_t *body, op
 /* The field that holds the prompts. */
 const char *prompt_field(const request *parsed);
 
+const char *skip_byte_order_mark(const char *text, size_t length);
+
 /* Whether a value is absent, null, false or has a length of 0. */
 bool is_empty_value(const json_t *value);
 

@@ -315,6 +315,7 @@ def many_tools(count):
         {"type": "nonesuch"},
         {"type": "integer", "minimum": 5, "maximum": 1},
         {"type": "string", "format": "uri"},
+        {"type": "integer", "minimum": -9223372036854776000, "maximum": 2**64 - 1},
         {"type": "object", "additionalProperties": {"not": STRING}},
     ]
     usual = {"path": STRING, "limit": {"type": "integer", "minimum": 1, "maximum": 2000}}
@@ -381,6 +382,7 @@ def schema_format(**properties):
         {"inner": function("", text={"type": "string", "maxLength": 100000})["parameters"]},
         {"codes": {"type": "array", "items": {"type": "string", "pattern": r"^\d{3}$"}}},
         {"why": FLAG, "answer": FLAG},
+        {"seed": {"type": "integer", "minimum": 2**63 - 1, "maximum": 2**64 - 1}},
     ],
 )
 def test_a_schema_is_enforced_in_its_own_order(agents, properties):

@@ -79,6 +79,7 @@ def test_each_option_means_what_it_does_in_keel_batch(build, attentive, llm):
 def test_chats_equal_those_of_keel_batch(build, tmp_path, kind):
     model = agent_models.AgentModel(tmp_path, kind)
     tools = agent_models.chat_tools(agent_models.READ, agent_models.SAVE)
+    unsigned = agent_models.function("seek", to={"type": "integer", "maximum": 2**64 - 1})
 
     def says(script, **options):
         bias = {model.chains[script][0]: 20}
@@ -90,6 +91,7 @@ def test_chats_equal_those_of_keel_batch(build, tmp_path, kind):
         says("poem", tools=tools, max_tokens=18),
         says("reads", tools=tools, tool_choice="none"),
         says("answer", tools=tools, tool_choice="required"),
+        says("reads", tools=[*tools, *agent_models.chat_tools(unsigned)]),
         says("answer", thinking_token_budget=1),
         says("stop", stop="Q:"),
         says("sum", json_schema={"type": "object"}),

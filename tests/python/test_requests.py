@@ -232,6 +232,8 @@ def test_every_bit_of_a_seed_counts(ask):
     assert ids(ask(**SAMPLED, seed=str(2**64 - 3))) == ids(replies[-1])
     assert ids(ask(**SAMPLED, seed=-3.0)) == ids(replies[-1])
     assert ids(ask("--seed", 2**64 - 3, **SAMPLED)) == ids(replies[-1])
+    listed = ask(**SAMPLED | {"prompt": [SAMPLED["prompt"]] * len(seeds)}, seed=seeds)
+    assert (listed["seed"], ids(listed)) == (seeds, [ids(reply)[0] for reply in replies])
 
 
 def test_batched_prompts_get_what_they_get_alone(ask):

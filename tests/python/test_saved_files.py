@@ -63,6 +63,19 @@ def test_a_schema_as_a_files_text(build, scripted):
     assert "line 4 of its text" in mistyped["error"]["message"]
 
 
+def test_a_body_from_a_file(build, attentive):
+    from serving import serve  # importing the official client takes a second
+
+    text = json.dumps({"prompt": "é", "seed": 1}, indent=1, ensure_ascii=False)
+    with serve(build, attentive, "--max-model-len=64") as server:
+        clean, saved, wide = (
+            server.request("POST", "/v1/completions", body)
+            for body in [text.encode(), as_notepad_saves(text), text.encode("utf-16")]
+        )
+    assert saved.json()["choices"] == clean.json()["choices"]
+    assert "not UTF-8" in wide.error(400).message
+
+
 def test_an_api_key_from_a_file(build, attentive, monkeypatch):
     from serving import serve  # importing the official client takes a second
 

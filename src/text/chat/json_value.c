@@ -93,9 +93,10 @@ static void convert_parsed(kl_run *run, void *argument) {
     job->value = kl_value_from_json(run, job->json, KL_FROM_CALLER);
 }
 
-kl_value kl_value_parse_json(kl_run *run, const char *text, size_t length, json_error_t *cause) {
+kl_value kl_value_parse_json(kl_run *run, const char *text, size_t length, size_t flags,
+                             json_error_t *cause) {
     conversion job = {.json = kl_json_parse(mend_surrogates(run, text, length), length,
-                                            JSON_DECODE_ANY | JSON_ALLOW_NUL, cause)};
+                                            flags | JSON_DECODE_ANY | JSON_ALLOW_NUL, cause)};
     if (!job.json) {
         if (!kl_json_lacked_memory(cause)) return job.value;
         kl_run_fail_as(run, KEEL_OUT_OF_MEMORY, "out of memory");

@@ -61,7 +61,7 @@ static kl_value arguments_as_dict(kl_run *run, kl_value arguments) {
         const kl_string text = kl_string_strip(run, arguments.string, NULL, KL_BOTH_SIDES);
         if (!text.length) return fallback;
         json_error_t cause;
-        const kl_value parsed = kl_value_parse_json(run, text.bytes, text.length, &cause);
+        const kl_value parsed = kl_value_parse_json(run, text.bytes, text.length, 0, &cause);
         if (parsed.kind == KL_DICT) return parsed;
     }
     kl_dict_set_field(run, fallback.dict, "raw_arguments", arguments);

@@ -11,6 +11,7 @@
 #include "text/chat/template.h"
 #include "text/jinja/string_ops.h"
 #include "text/tokenizer.h"
+#include "json/json.h"
 
 enum { MAX_JSON = 16 << 20 };
 
@@ -40,7 +41,7 @@ static kl_value read_field(kl_run *run, rendering *job, const char *field, const
         KL_RUN_FAIL(run, "%s is past the limit of %d MiB", field, MAX_JSON >> 20);
     run->limits.steps = KL_MIN(run->limits.steps + length * STEPS_PER_BYTE, MOST_STEPS);
     json_error_t cause;
-    const kl_value value = kl_value_parse_json(run, json, length, &cause);
+    const kl_value value = kl_value_parse_json(run, json, length, KL_JSON_WIDE_AS_REAL, &cause);
     if (value.kind == KL_ABSENT) {
         KL_RUN_FAIL(run, "%s cannot be read as JSON at line %d, column %d: %s", field, cause.line,
                     cause.column, cause.text);

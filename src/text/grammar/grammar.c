@@ -8,13 +8,10 @@
 
 enum { MOST_SOURCE_BYTES = 4 << 20 };
 
-/* Jansson has no integers past 64 bits, such as the maximum of an unsigned one. */
 static json_t *parse(kl_compiler *compiler, kl_span source) {
-    const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
+    const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL | KL_JSON_WIDE_AS_REAL;
     json_error_t error;
     json_t *value = kl_json_parse(source.data, source.length, flags, &error);
-    if (!value && json_error_code(&error) == json_error_numeric_overflow)
-        value = kl_json_parse(source.data, source.length, flags | JSON_DECODE_INT_AS_REAL, &error);
     if (value) return value;
     if (kl_json_lacked_memory(&error)) return kl_out_of_memory(compiler);
     return kl_refuse(compiler, KEEL_INVALID_ARGUMENT, "not JSON at line %d, column %d: %s",

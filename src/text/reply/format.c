@@ -58,8 +58,9 @@ static keel_status find_thinking(const keel_chat_template *chat_template,
 
 static keel_status parse(const char *text, const char *field, json_t **value, keel_error *error) {
     if (!text) return KEEL_OK;
+    const size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL | KL_JSON_WIDE_AS_REAL;
     json_error_t cause;
-    *value = kl_json_parse(text, strlen(text), JSON_DECODE_ANY | JSON_ALLOW_NUL, &cause);
+    *value = kl_json_parse(text, strlen(text), flags, &cause);
     if (*value) return KEEL_OK;
     if (kl_json_lacked_memory(&cause)) return KL_FAIL_MEMORY(error);
     return REFUSE(field, "%s is not JSON: %s", field, cause.text);

@@ -73,7 +73,7 @@ static void render(kl_run *run, void *argument) {
     attempt *job = argument;
     json_error_t cause;
     const kl_value variables =
-        kl_value_parse_json(run, job->variables, strlen(job->variables), &cause);
+        kl_value_parse_json(run, job->variables, strlen(job->variables), 0, &cause);
     assert_int_equal(variables.kind, KL_DICT);
     job->output = kl_jinja_render(run, job->jinja, variables.dict);
 }
