@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int32, c_void_p, sizeof
-from typing import Any, Self, TypeAlias, Unpack, overload
+from typing import Any, NoReturn, Self, TypeAlias, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,6 +94,9 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an LLM cannot be pickled or copied; create it in the process that uses it")
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text; by default those that `generate` would give it."""

@@ -119,7 +119,7 @@ def assign(struct: ctypes.Structure, **values: Any) -> None:
 
 def for_each(name: str, value: Any, count: int) -> list[Any]:
     """Gives each of `count` prompts its value of an option that may be a list."""
-    if not isinstance(value := plain(value), Sequence):
+    if isinstance(value := plain(value), str) or not isinstance(value, Sequence):
         return [value] * count
     if len(value) != count:
         message = f"a list of {name}s needs one for each prompt: {count}, not {len(value)}"
@@ -133,7 +133,19 @@ def grammar_part(options: Mapping[str, Any]) -> str | None:
     names = [name for name in kinds if name in options]
     if len(names) > 1:
         raise InvalidArgumentError(f"{names[1]} does not go with {names[0]}", names[1])
-    return to_json({kinds[names[0]]: options[names[0]]}) if names else None
+    if not names:
+        return None
+    part = {kinds[names[0]]: options[names[0]]}
+    return to_json(part | {"name": "json_schema"} if "json" in part else part)
+
+
+def bias_pairs(bias: Any) -> list[tuple[int, float]]:
+    try:
+        bias = dict(bias)
+        amounts = [ctypes.c_float(amount).value for amount in bias.values()]
+        return list(zip(token_list("logit_bias", bias), amounts, strict=True))
+    except TypeError:
+        raise TypeError("logit_bias must map token ids, as integers, to numbers") from None
 
 
 def set_sampling(request: _c.RequestOptions, options: Mapping[str, Any]) -> None:
@@ -150,6 +162,5 @@ def set_sampling(request: _c.RequestOptions, options: Mapping[str, Any]) -> None
     request.stop, request.stop_count = c_array(c_char_p, stops), len(stops)
     ends = token_list("stop_token_ids", options.get("stop_token_ids", []))
     request.stop_token_ids, request.stop_token_count = c_array(c_int32, ends), len(ends)
-    bias = dict(options.get("logit_bias", {}))
-    pairs = list(zip(token_list("logit_bias", bias), bias.values(), strict=True))
+    pairs = bias_pairs(options.get("logit_bias", {}))
     request.logit_bias, request.logit_bias_count = c_array(_c.LogitBias, pairs), len(pairs)

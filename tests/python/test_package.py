@@ -244,6 +244,9 @@ def test_a_bad_value_is_refused_by_name(llm, method, given, options, field):
         ("generate", "a", {"tools": []}, "unknown option 'tools'"),
         ("generate", "a", {"max_tokens": 1.5}, "max_tokens cannot be 1.5"),
         ("generate", "a", {"cache_salt": 1}, "cache_salt cannot be 1"),
+        ("generate", "a", {"seed": "12"}, "seed cannot be '12'"),
+        ("generate", "a", {"logit_bias": {"8": 1}}, "token ids, as integers"),
+        ("generate", "a", {"logit_bias": {8: "1"}}, "to numbers"),
         ("generate", b"abcd", {}, "bytes"),
         ("generate", [8, 9.0], {}, "list of token ids"),
         ("generate", user("hi"), {}, "list of token ids"),
@@ -278,6 +281,10 @@ def test_what_cannot_be_loaded_or_done_has_its_own_exception(scripted, llm, tmp_
         keel.LLM(scripted, device=1)
     with pytest.raises(keel.UnsupportedError, match="tool calls"):
         llm.chat(user("hi"), tools=agent_models.chat_tools(agent_models.READ))
+    with pytest.raises(keel.UnsupportedError, match="^json_schema/items/uniqueItems: "):
+        llm.generate("a", json_schema={"items": {"uniqueItems": True}})
+    with pytest.raises(TypeError, match="create it in the process that uses it"):
+        pickle.dumps(llm)
 
 
 def test_a_gguf_file_has_the_fingerprint_of_keel_batch(build, shelf):
