@@ -23,6 +23,8 @@ endif()
 install(TARGETS keel)
 install(FILES ${PROJECT_SOURCE_DIR}/deploy/keel@.service DESTINATION lib/systemd/system)
 set(data ${CMAKE_INSTALL_DATAROOTDIR})
+# Reports of `keel gate` say to run it.
+install(FILES ${PROJECT_SOURCE_DIR}/scripts/oracle.py DESTINATION ${data}/keel/scripts)
 install(FILES completion/keel.bash DESTINATION ${data}/bash-completion/completions RENAME keel)
 install(FILES completion/keel.fish DESTINATION ${data}/fish/vendor_completions.d)
 install(FILES completion/keel.zsh DESTINATION ${data}/zsh/site-functions RENAME _keel)

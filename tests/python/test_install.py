@@ -32,7 +32,8 @@ def test_the_files_are_these(prefix, libraries):
     expected = f"""bin/keel include/keel.h {lib}/pkgconfig/keel.pc lib/systemd/system/keel@.service
         {lib}/libkeel.so {lib}/libkeel.so.0 {lib}/libkeel.so.{version}
         share/man/man1/keel.1 share/doc/keel/LICENSE share/bash-completion/completions/keel
-        share/zsh/site-functions/_keel share/fish/vendor_completions.d/keel.fish"""
+        share/zsh/site-functions/_keel share/fish/vendor_completions.d/keel.fish
+        share/keel/scripts/oracle.py"""
     files = [path for path in prefix.rglob("*") if path.is_file() and path.suffix != ".cmake"]
     assert {str(path.relative_to(prefix)) for path in files} == set(expected.split())
     assert run("pkg-config", "--modversion", libraries / "pkgconfig/keel.pc").strip() == version
