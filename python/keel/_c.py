@@ -103,6 +103,7 @@ class Options(Structure):
         *fields(c_bool, "disable_prefix_caching enforce_eager"),
         ("num_state_slots", c_int32),
         ("expand_weights", c_bool),
+        ("gpu_kernels", c_char_p),
     ]
 
 

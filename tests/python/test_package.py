@@ -277,6 +277,8 @@ def test_what_cannot_be_loaded_or_done_has_its_own_exception(scripted, llm, tmp_
         keel.LLM(tmp_path)
     with pytest.raises(keel.InvalidArgumentError, match="tpu"):
         keel.LLM(scripted, device="tpu")
+    with pytest.raises(keel.InvalidArgumentError, match="nonesuch"):
+        keel.LLM(scripted, gpu_kernels="nonesuch")
     with pytest.raises(TypeError, match="device cannot be 1"):
         keel.LLM(scripted, device=1)
     with pytest.raises(keel.UnsupportedError, match="tool calls"):
