@@ -185,7 +185,7 @@ REFUSED = [
     ({"patternProperties": {r"\b": {}}}, UNSUPPORTED, r"#/patternProperties/\b: a word boundary"),
     ({"$ref": "other.json"}, UNSUPPORTED, "#/$ref: "),
     ({"$ref": "#/$defs/absent"}, INVALID_ARGUMENT, "#/$ref: no schema is at #/$defs/absent"),
-    ({"$ref": "#"}, INVALID_ARGUMENT, "#: the schema refers to itself"),
+    ({"$ref": "#"}, INVALID_ARGUMENT, "#: the schema refers to itself, or has more than 63"),
     ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, INVALID_ARGUMENT, "#: the schema refers to"),
     (closed(a={"type": "str"}), INVALID_ARGUMENT, "#/properties/a/type: must name"),
     (closed(a="string"), INVALID_ARGUMENT, "#/properties/a: a schema must be"),

@@ -270,7 +270,10 @@ void kl_add_term(kl_schema *self, kl_terms *terms, const json_t *schema, int32_t
     for (int chain = 0; json_is_object(schema) && kl_spend(self->compiler, STEPS_PER_KEY);
          chain++) {
         if (chain == LONGEST_REFERENCE_CHAIN) {
-            refuse_cycle(self, schema);
+            kl_refuse(self->compiler, KEEL_INVALID_ARGUMENT,
+                      "the schema refers to itself, or has more than %d references in a row",
+                      LONGEST_REFERENCE_CHAIN - 1);
+            kl_blame(self, schema, NULL);
             return;
         }
         const kl_term term = {schema, parent, 0};
