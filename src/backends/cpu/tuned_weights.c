@@ -5,18 +5,10 @@
 /* A thread packs about this much before it lets go of the file's pages. */
 enum { PIECE_BYTES = 1 << 20 };
 
-/* The matmul that owns the packed copy of an op's weight, or -1 if there is none. */
-static int32_t owner_of_weight(const kl_plan *plan, int32_t index) {
-    for (int32_t i = 0; i < plan->op_count; i++) {
-        const kl_op *op = &plan->ops[i];
-        const bool multiplies = op->kind == KL_OP_MATMUL || op->kind == KL_OP_EXPERT_MATMUL;
-        if (multiplies && op->weight == plan->ops[index].weight) return i;
-    }
-    return -1;
-}
-
+/* How many matrices an op multiplies by. */
 static int32_t matrix_count(const kl_plan *plan, int32_t index) {
-    return plan->ops[index].kind == KL_OP_EXPERT_MATMUL ? plan->experts.count : 1;
+    const kl_op_kind kind = plan->ops[index].kind;
+    return kind == KL_OP_EXPERT_MATMUL ? plan->experts.count : kind == KL_OP_MATMUL;
 }
 
 void kl_tuned_lay_out_weights(kl_tuned *self, kl_arena *arena) {
@@ -26,13 +18,15 @@ void kl_tuned_lay_out_weights(kl_tuned *self, kl_arena *arena) {
     const size_t start = arena->used;
     self->all_packed = kl_arena_take(arena, 0, 0);
     for (int32_t i = 0; i < plan->op_count; i++) {
-        if (owner_of_weight(plan, i) != i) continue;
-        const kl_tensor *weight = plan->ops[i].weight;
-        void *packed = kl_arena_take(arena, (size_t)matrix_count(plan, i),
-                                     kl_packed_bytes(weight, self->kernels->panel_width));
-        for (int32_t user = 0; self->packed && user < plan->op_count; user++) {
-            if (plan->ops[user].weight == weight) self->packed[user] = packed;
-        }
+        if (!matrix_count(plan, i)) continue;
+        void *packed =
+            kl_arena_take(arena, (size_t)matrix_count(plan, i),
+                          kl_packed_bytes(plan->ops[i].weight, self->kernels->panel_width));
+        if (self->packed) self->packed[i] = packed;
+    }
+    const kl_op *head = kl_plan_head(plan);
+    for (int32_t i = 0; self->packed && i < plan->op_count; i++) {
+        if (plan->ops[i].weight == head->weight) self->packed[i] = self->packed[head - plan->ops];
     }
     self->all_packed_bytes = arena->used - start;
 }
@@ -74,7 +68,7 @@ void kl_tuned_load_weights(kl_tuned *self) {
     const kl_plan *plan = self->cpu->plan;
     int32_t pieces = 0;
     for (int32_t i = 0; i < plan->op_count; i++) {
-        if (owner_of_weight(plan, i) != i) continue;
+        if (!matrix_count(plan, i)) continue;
         self->piece_counts[i] = matrix_count(plan, i) * pieces_of_matrix(self, plan->ops[i].weight);
         pieces += self->piece_counts[i];
     }
