@@ -52,9 +52,9 @@ static void *expected(const reader *in, const char *what) {
         return fail(in, json_error_premature_end_of_input, "expected %s, but the text ends", what);
     const unsigned char byte = (unsigned char)*in->at;
     if (!character_size(in))
-        return fail(in, json_error_invalid_utf8, "the byte 0x%02X is not UTF-8", byte);
+        return fail(in, json_error_invalid_utf8, "the byte 0x%02x is not UTF-8", byte);
     if (byte < ' ' || byte > '~')
-        return fail(in, json_error_invalid_syntax, "expected %s, not the byte 0x%02X", what, byte);
+        return fail(in, json_error_invalid_syntax, "expected %s, not the byte 0x%02x", what, byte);
     return fail(in, json_error_invalid_syntax, "expected %s, not '%c'", what, byte);
 }
 

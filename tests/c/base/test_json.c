@@ -94,7 +94,7 @@ static void test_errors_say_what_and_where(void **state) {
         {"", "expected '{' or '[', but the text ends", json_error_premature_end_of_input, 1, 1},
         {"{\n\"\xc3\xa9\": 1,}", "expected a key in double quotes, not '}'",
          json_error_invalid_syntax, 2, 8},
-        {"[\"\xe9\"]", "the byte 0xE9 is not UTF-8", json_error_invalid_utf8, 1, 3},
+        {"[\"\xe9\"]", "the byte 0xe9 is not UTF-8", json_error_invalid_utf8, 1, 3},
         {"[9223372036854775808]", "an integer is too large", json_error_numeric_overflow, 1, 21},
     };
     for (size_t i = 0; i < KL_COUNT(cases); i++) {
