@@ -5,7 +5,7 @@
 #include <jansson.h>
 #include <limits.h>
 
-#include "keel.h"
+#include "base/mapping.h"
 
 typedef struct kl_path {
     char text[PATH_MAX];
@@ -16,21 +16,6 @@ kl_path kl_path_join(const char *folder, const char *name);
 
 /* True also for a dangling link, so that a broken download is an error and not an absent file. */
 bool kl_path_exists(const char *path);
-
-typedef struct kl_mapping {
-    const unsigned char *data; /* never NULL once open, even for an empty file */
-    size_t size;
-} kl_mapping;
-
-/* Maps a regular file read-only. Refuses a Git LFS pointer that stands in for the real file. */
-keel_status kl_mapping_open(const char *path, kl_mapping *mapping, keel_error *error);
-void kl_mapping_close(kl_mapping *mapping);
-
-/* Takes the pages under part of a mapping out of the resident set. They stay readable. */
-void kl_mapping_release(const void *data, size_t size);
-
-/* The mapped text, less any byte order mark. */
-const char *kl_mapping_text(const kl_mapping *mapping, size_t *length);
 
 /* Fails if a file is too large for us to parse as JSON. */
 keel_status kl_check_json_size(const char *path, size_t size, keel_error *error);

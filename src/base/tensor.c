@@ -1,7 +1,5 @@
 #include "base/tensor.h"
 
-#include "base/file.h"
-
 size_t kl_tensor_row_bytes(const kl_tensor *tensor) {
     return kl_dtype_bytes(tensor->dtype, (size_t)tensor->columns);
 }
@@ -18,6 +16,7 @@ const void *kl_tensor_row(const kl_tensor *tensor, int32_t row) {
 
 /* A page that is released early is just read again, so the order of the rows does not matter. */
 void kl_tensor_release_rows(const kl_tensor *tensor, int32_t first, int32_t count) {
-    if (!tensor->mapped) return;
-    kl_mapping_release(stored_row(tensor, first), (size_t)count * kl_tensor_row_bytes(tensor));
+    if (!tensor->mapping.size) return;
+    kl_mapping_release(&tensor->mapping, stored_row(tensor, first),
+                       (size_t)count * kl_tensor_row_bytes(tensor));
 }

@@ -3,13 +3,14 @@
 #define KEEL_BASE_TENSOR_H
 
 #include "base/dtype.h"
+#include "base/mapping.h"
 
 typedef struct kl_tensor {
     const char *name; /* in the file */
     kl_dtype dtype;
     int32_t rows, columns; /* a vector is one row; a row is whole blocks */
     const void *data;      /* [rows][columns], little-endian, of any alignment */
-    bool mapped;           /* `data` lies in a kl_mapping */
+    kl_mapping mapping;    /* that `data` lies in, if any; not owned */
     /* If not 0, the rows form heads of this size, and the file interleaves the two halves of each
      * head, as GGUF does for Llama's queries and keys. */
     int32_t paired_head_size;

@@ -102,7 +102,8 @@ typedef struct payload {
 
 static keel_status add_entry(kl_weights *weights, const entry *listed, payload data,
                              keel_error *error) {
-    kl_stored_tensor stored = {.tensor = {.name = listed->name, .mapped = true}, .file = data.file};
+    kl_stored_tensor stored = {.tensor = {.name = listed->name, .mapping = data.file->mapping},
+                               .file = data.file};
     KL_TRY(read_shape(&stored, listed, error));
     if (listed->offset % data.alignment) {
         return KL_FAIL(error, KEEL_BAD_FILE,

@@ -134,7 +134,8 @@ static keel_status add_entries(kl_weights *weights, const kl_weights_file *file,
     json_t *entry;
     json_object_foreach(header, name, entry) {
         if (strcmp(name, "__metadata__") == 0) continue;
-        kl_stored_tensor stored = {.tensor = {.name = name, .mapped = true}, .file = file};
+        kl_stored_tensor stored = {.tensor = {.name = name, .mapping = file->mapping},
+                                   .file = file};
         KL_TRY(read_entry(&stored, entry, rest, error));
         KL_TRY(kl_weights_add(weights, &stored, error));
     }

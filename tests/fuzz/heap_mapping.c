@@ -3,13 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/file.h"
+#include "base/mapping.h"
 
 keel_status __real_kl_mapping_open(const char *path, kl_mapping *mapping, keel_error *error);
 keel_status __wrap_kl_mapping_open(const char *path, kl_mapping *mapping, keel_error *error);
 void __real_kl_mapping_close(kl_mapping *mapping);
 void __wrap_kl_mapping_close(kl_mapping *mapping);
-void __wrap_kl_mapping_release(const void *data, size_t size);
+void __wrap_kl_mapping_release(const kl_mapping *mapping, const void *data, size_t size);
 
 keel_status __wrap_kl_mapping_open(const char *path, kl_mapping *mapping, keel_error *error) {
     const keel_status status = __real_kl_mapping_open(path, mapping, error);
@@ -27,7 +27,8 @@ void __wrap_kl_mapping_close(kl_mapping *mapping) {
     *mapping = (kl_mapping){0};
 }
 
-void __wrap_kl_mapping_release(const void *data, size_t size) {
+void __wrap_kl_mapping_release(const kl_mapping *mapping, const void *data, size_t size) {
+    (void)mapping;
     (void)data;
     (void)size;
 }

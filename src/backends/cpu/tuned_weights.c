@@ -57,10 +57,7 @@ static void pack_piece(void *argument, int32_t piece, int32_t thread) {
     for (int32_t row = first; row < end; row += width) {
         self->kernels->pack_panel(kl_tuned_packed(self, op, matrix), weight, row / width);
     }
-    /* A page fault maps its neighbours too, which brings back some of the pieces before. */
-    const int32_t released = KL_MAX(0, first - 2 * rows);
-    kl_tensor_release_rows(weight, released, end - released);
-    if (matrix && !first) kl_tensor_release_rows(weight - 1, 0, weight->rows);
+    kl_tensor_release_rows(weight, first, end - first);
 }
 
 /* One job for all the weights keeps the threads far apart, each faulting in its own huge pages. */

@@ -91,7 +91,7 @@ static void matrices_stay_as_stored_and_vectors_widen(void **state) {
         keel_model *model = open_model(&folder);
         const kl_op *head = find_op(model, "lm_head");
         assert_int_equal(head->weight->dtype, dtype);
-        assert_true(head->weight->mapped);
+        assert_non_null(head->weight->mapping.data);
         assert_memory_equal(head->weight->data, stored_bytes(&file, HEAD),
                             (size_t)tiny.vocabulary * kl_tensor_row_bytes(head->weight));
         const char *gain = stored_bytes(&file, "model.norm.weight");

@@ -13,7 +13,7 @@
 #ifndef KEEL_KERNELS_ARGUMENTS_H
 #define KEEL_KERNELS_ARGUMENTS_H
 
-#include "base/tensor.h"
+#include "base/dtype.h"
 #include "ops/sampling.h"
 
 enum {
