@@ -94,6 +94,7 @@ static void upload_matrix(kl_gpu_memory *memory, kl_pack_arguments arguments,
         gpu->driver->upload(gpu, memory->transit,
                             (const char *)tensor->data + (size_t)done * row_bytes,
                             (size_t)rows * row_bytes);
+        gpu->driver->wait_for_all(gpu); /* or the copy could bring the released pages back */
         kl_tensor_release_rows(tensor, done, rows);
         arguments.first_stored_row = done;
         const kl_gpu_launch launch = {.kernel = memory->pack,
