@@ -23,6 +23,11 @@ target_link_options(test_prefix_cache PRIVATE -Wl,--wrap=XXH3_64bits_withSeed)
 keel_add_test(test_constraints LIBRARIES engine_harness LABELS threads)
 target_link_options(test_constraints PRIVATE -Wl,--wrap=keel_matcher_get_mask)
 
+keel_add_test(test_start_up)
+foreach(function kl_open_chosen_gpu keel_run_self_test kl_backend_create)
+  target_link_options(test_start_up PRIVATE -Wl,--wrap=${function})
+endforeach()
+
 keel_add_test(test_allocation LIBRARIES engine_harness)
 foreach(function malloc calloc realloc reallocarray aligned_alloc strdup mmap)
   target_link_options(test_allocation PRIVATE -Wl,--wrap=${function})
