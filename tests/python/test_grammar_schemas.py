@@ -172,6 +172,17 @@ def test_the_calendar(small_vocabulary):
         assert matcher.matches('"{:04}-{:02}-{:02}"'.format(*parts)) == exists, parts
 
 
+def test_urls_as_people_have_them(small_vocabulary):
+    matcher = small_vocabulary.matcher(JSON_SCHEMA, {"type": "string", "format": "uri"})
+    urls = [f"http://localhost:{port}/a" for port in [64999, 65432, 65529, 65535, 65536, 70000]]
+    for url in [*urls, "http://my_service:8080/x", "https://example.com./", "file:///", "http:///"]:
+        try:
+            valid = bool(pydantic.AnyUrl(url))
+        except pydantic.ValidationError:
+            valid = False
+        assert matcher.matches(json.dumps(url)) == valid, url
+
+
 REFUSED = [
     (closed(a={"pattern": "("}), INVALID_ARGUMENT, "#/properties/a/pattern: invalid pattern"),
     (closed(a={"uniqueItems": True}), UNSUPPORTED, "#/properties/a/uniqueItems: cannot be"),

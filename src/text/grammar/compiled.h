@@ -12,6 +12,7 @@ struct keel_grammar {
     const keel_tokenizer *tokenizer;
     const kl_token_index *index;
     const kl_node *root;
+    const kl_named_schema *last_named;
     kl_block *blocks;
 };
 

@@ -17,10 +17,18 @@ enum { KL_GRAMMAR_STEPS = 16 << 20 };
 
 typedef struct kl_block kl_block;
 
+/* A "json" part that has a "name"; see tracker.h. */
+typedef struct kl_named_schema {
+    const char *name;
+    const struct kl_node *root;
+    const struct kl_named_schema *previous;
+} kl_named_schema;
+
 typedef struct kl_compiler {
     const keel_tokenizer *tokenizer;
     kl_block *blocks;
     struct kl_node *last_node;
+    const kl_named_schema *last_named;
     size_t steps_left;
     bool out_of_steps;
     keel_error error;

@@ -42,10 +42,13 @@
 
 #define SEGMENT "([\\w.~!$&'()*+,;=:@-]|%" HEX HEX ")"
 #define QUERY "(\\?(" SEGMENT "|[/?])*)?(#(" SEGMENT "|[/?])*)?"
-#define PORT "(:([1-5]?\\d{1,4}|6[0-4]\\d{3}))?"
-#define AUTHORITY "//([\\w.~:-]+@)?(" HOST "|" IPV4 ")" PORT
+#define PORT "(:([1-5]?\\d{1,4}|6[0-4]\\d{3}|65[0-4]\\d\\d|655[0-2]\\d|6553[0-5]))?"
+/* Unlike a hostname, this may have underscores and a final dot. */
+#define URI_HOST "(\\w([\\w-]{0,38}\\w)?\\.){0,5}[a-zA-Z_]([\\w-]{0,38}\\w)?\\.?"
+#define AUTHORITY "//([\\w.~:-]+@)?(" URI_HOST "|" IPV4 ")" PORT
 #define PATH "(/" SEGMENT "*)*"
-#define URI "[a-zA-Z][a-zA-Z0-9+.-]*:(" AUTHORITY PATH "|(///|/)?" SEGMENT "+" PATH ")" QUERY
+#define SCHEME "[a-zA-Z][a-zA-Z0-9+.-]*:"
+#define URI "(" SCHEME "(" AUTHORITY PATH "|(///|/)?" SEGMENT "+" PATH ")|file:///)" QUERY
 #define RELATIVE "(/(" SEGMENT "+" PATH ")?|[\\w.~-]+" PATH ")?" QUERY
 
 #define BASE64(digit) "(" digit "{4})*(" digit "{2}==|" digit "{3}=)?"

@@ -70,7 +70,7 @@ keel_status keel_grammar_compile(const keel_tokenizer *tokenizer, keel_grammar_k
         if (error) *error = compiler.error;
         return compiler.error.status;
     }
-    *created = (keel_grammar){1, tokenizer, index, root, compiler.blocks};
+    *created = (keel_grammar){1, tokenizer, index, root, compiler.last_named, compiler.blocks};
     *grammar = created;
     return KEEL_OK;
 }

@@ -1,10 +1,8 @@
-#include <sys/mman.h>
-
 #include "base/options.h"
 #include "text/grammar/compiled.h"
 #include "text/grammar/reading.h"
 
-enum { CACHED_MASKS = 8, STEPS_PER_TOKEN = 1 << 20 };
+enum { CACHED_MASKS = 8 };
 
 /* The sets that outlive the making of room. */
 enum {
@@ -48,7 +46,7 @@ static void make_room(keel_matcher *matcher, size_t count) {
 
 static void begin_work(keel_matcher *matcher) {
     if (kl_stacks_are_crowded(matcher->stacks)) make_room(matcher, MASKED);
-    matcher->stacks->steps_left = STEPS_PER_TOKEN;
+    matcher->stacks->steps_left = KL_STEPS_PER_TOKEN;
 }
 
 /* ---- Tokens ---- */
@@ -63,14 +61,9 @@ static kl_read_token describe_token(const keel_matcher *matcher, int32_t id) {
     return token;
 }
 
-/* The empty stack sorts first. */
-static bool is_complete(const keel_matcher *matcher, kl_set set) {
-    return !kl_set_begin(matcher->stacks, set)->node;
-}
-
 static kl_set set_after(keel_matcher *matcher, kl_set set, int32_t id) {
     const kl_read_token token = describe_token(matcher, id);
-    if (token.ends && is_complete(matcher, set)) return KL_TEXT_OVER;
+    if (token.ends && kl_set_is_complete(matcher->stacks, set)) return KL_TEXT_OVER;
     return kl_read_whole_token(matcher->stacks, set, token);
 }
 
@@ -88,7 +81,7 @@ keel_status keel_matcher_accept(keel_matcher *matcher, int32_t token, keel_error
 }
 
 bool keel_matcher_is_complete(const keel_matcher *matcher) {
-    return is_complete(matcher, matcher->sets[CURRENT]);
+    return kl_set_is_complete(matcher->stacks, matcher->sets[CURRENT]);
 }
 
 bool keel_matcher_is_finished(const keel_matcher *matcher) {
@@ -272,16 +265,12 @@ static keel_status prepare(keel_matcher *matcher, const keel_matcher_options *op
     matcher->masks = malloc(CACHED_MASKS * matcher->words * sizeof *matcher->masks);
     matcher->sets = calloc(PATH + index->longest + 1, sizeof *matcher->sets);
     matcher->end_tokens = calloc(options->end_token_count + 1, sizeof *matcher->end_tokens);
-    /* Mapped, so that the many pages that most replies never touch cost nothing. */
-    void *stacks =
-        mmap(NULL, sizeof(kl_stacks), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (stacks != MAP_FAILED) matcher->stacks = stacks;
+    matcher->stacks = kl_stacks_create();
     if (!matcher->masks || !matcher->sets || !matcher->end_tokens || !matcher->stacks)
         return KL_FAIL_MEMORY(error);
     matcher->end_token_count = options->end_token_count;
     for (size_t i = 0; i < options->end_token_count; i++)
         matcher->end_tokens[i] = options->end_tokens[i];
-    kl_stacks_init(matcher->stacks);
     begin_work(matcher);
     matcher->sets[FIRST] = kl_start_reading(matcher->stacks, matcher->grammar->root);
     keel_matcher_reset(matcher);
@@ -308,7 +297,7 @@ keel_status keel_matcher_create(const keel_grammar *grammar, const keel_matcher_
 
 void keel_matcher_destroy(keel_matcher *matcher) {
     if (!matcher) return;
-    if (matcher->stacks) munmap(matcher->stacks, sizeof(kl_stacks));
+    kl_stacks_destroy(matcher->stacks);
     free(matcher->sets);
     free(matcher->end_tokens);
     free(matcher->masks);

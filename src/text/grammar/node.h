@@ -25,6 +25,7 @@ typedef struct kl_node {
     kl_node_kind kind;
     bool possible; /* some text matches it; see kl_settle_nodes */
     bool may_be_empty;
+    bool is_bare_string; /* a schema's string that is written without quotes */
     uint32_t child_count;
     const struct kl_node *const *children;
     union {

@@ -128,7 +128,16 @@ static bool read_syntax(reader *self, json_t *tags, kl_parameter_syntax *syntax)
                       "tags must be three strings of 1 to %d bytes", LONGEST_TAG);
         }
     }
-    return !kl_failed(self->compiler);
+    if (kl_failed(self->compiler)) return false;
+    syntax->shared = syntax->between.data[syntax->between.length - 1] == '\n' &&
+                     syntax->after.data[0] == '\n' && syntax->after.length > 1;
+    return true;
+}
+
+static void name_schema(kl_compiler *compiler, const char *name, const kl_node *root) {
+    const kl_named_schema named = {kl_keep(compiler, name, strlen(name) + 1), root,
+                                   compiler->last_named};
+    compiler->last_named = kl_keep(compiler, &named, sizeof named);
 }
 
 static const kl_node *read_schema(reader *self, json_t *part, const char *kind) {
@@ -151,7 +160,9 @@ static const kl_node *read_schema(reader *self, json_t *part, const char *kind) 
         .compact = compact,
         .parameters = tags ? &syntax : NULL,
     };
-    return kl_compile_schema(self->compiler, schema, &options);
+    const kl_node *root = kl_compile_schema(self->compiler, schema, &options);
+    if (name) name_schema(self->compiler, name, root);
+    return root;
 }
 
 /* ---- Free text ---- */

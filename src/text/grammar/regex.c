@@ -246,9 +246,11 @@ const kl_dfa *kl_regex_search(kl_compiler *compiler, kl_span pattern) {
     return compile_once(compiler, pattern, true);
 }
 
-const kl_dfa *kl_texts_before(kl_compiler *compiler, kl_span marker) {
+const kl_dfa *kl_texts_before(kl_compiler *compiler, kl_span marker, size_t begun) {
     kl_buffer pattern = {0};
+    kl_append(compiler, &pattern, "(^|", strlen("(^|"));
     for (size_t i = 0; i < marker.length; i++) {
+        if (i == begun) kl_append(compiler, &pattern, ")", 1);
         if (marker.data[i] && strchr("\\^$.|?*+()[]{}", marker.data[i]))
             kl_append(compiler, &pattern, "\\", 1);
         kl_append(compiler, &pattern, &marker.data[i], 1);

@@ -10,7 +10,8 @@ enum { KL_MAX_PATTERN_STATES = 20000 };
 const kl_dfa *kl_regex_whole(kl_compiler *compiler, kl_span pattern);
 const kl_dfa *kl_regex_search(kl_compiler *compiler, kl_span pattern);
 
-/* The texts that, with `marker` after them, hold it only at their end. */
-const kl_dfa *kl_texts_before(kl_compiler *compiler, kl_span marker);
+/* The texts that, with `marker` after them, hold it only at their end, even if they follow its
+ * first `begun` bytes. */
+const kl_dfa *kl_texts_before(kl_compiler *compiler, kl_span marker, size_t begun);
 
 #endif

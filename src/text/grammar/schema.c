@@ -114,12 +114,25 @@ static const kl_node *constant_node(kl_schema *self, const kl_terms *terms, json
     if (!kl_spend(self->compiler, 128 * (json_array_size(value) + json_object_size(value))))
         return NULL;
     kl_terms exact = *terms;
+    exact.raw = false;
     for (int32_t i = 0; i < exact.count; i++) exact.at[i].open &= ~(uint32_t)KL_OPEN_CONSTANTS;
     kl_add_made_term(self, &exact, schema_of_constant(value));
     return kl_value_node(self, &exact);
 }
 
 /* ---- Types ---- */
+
+/* A parameter's value and the tag after it. `string` is its branch for strings, or NULL. */
+static const kl_node *with_closing_tag(kl_schema *self, const kl_node *value,
+                                       const kl_node *string) {
+    kl_compiler *compiler = self->compiler;
+    const kl_parameter_syntax *syntax = self->options->parameters;
+    const kl_span after = syntax->after, rest = {after.data + 1, after.length - 1};
+    const kl_node *whole =
+        kl_sequence_node(compiler, KL_NODES(value, kl_literal_node(compiler, after)));
+    if (!syntax->shared || !string || !string->may_be_empty) return whole;
+    return kl_choice_node(compiler, KL_NODES(whole, kl_literal_node(compiler, rest)));
+}
 
 static const kl_node *typed_node(kl_schema *self, const kl_terms *terms) {
     enum { NUMBERS = KL_TYPE_INTEGER | KL_TYPE_FRACTION };
@@ -139,15 +152,16 @@ static const kl_node *typed_node(kl_schema *self, const kl_terms *terms) {
         kl_append_node(compiler, &nodes, literal(self, "false"));
     }
     if (types & NUMBERS) kl_append_node(compiler, &nodes, kl_number_node(self, terms, constants));
-    if (types & KL_TYPE_STRING)
-        kl_append_node(compiler, &nodes, kl_string_node(self, terms, constants));
+    const kl_node *string = types & KL_TYPE_STRING ? kl_string_node(self, terms, constants) : NULL;
+    if (string) kl_append_node(compiler, &nodes, string);
     if (types & KL_TYPE_ARRAY)
         kl_append_node(compiler, &nodes, enclosed(self, "[", items_node(self, terms), "]"));
     if (types & KL_TYPE_OBJECT)
         kl_append_node(compiler, &nodes,
                        enclosed(self, "{", kl_members_node(self, terms, NULL), "}"));
     free(values.data);
-    return choice_of_listed(self, &nodes);
+    const kl_node *value = choice_of_listed(self, &nodes);
+    return terms->raw ? with_closing_tag(self, value, string) : value;
 }
 
 /* ---- anyOf and oneOf ---- */

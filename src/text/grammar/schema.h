@@ -8,6 +8,9 @@
  * text, and any other value is JSON. */
 typedef struct kl_parameter_syntax {
     kl_span before, between, after;
+    /* 1 if BETWEEN ends and AFTER starts with a line break, which for an empty string may be the
+     * same one; otherwise 0. */
+    size_t shared;
 } kl_parameter_syntax;
 
 typedef struct kl_schema_options {

@@ -136,8 +136,7 @@ static const kl_node *member_node(const object *self, const kl_dfa *names, const
     if (!syntax) return kl_sequence_node(compiler, KL_NODES(name, self->schema->colon, value));
     const kl_node *before = kl_literal_node(compiler, syntax->before);
     const kl_node *between = kl_literal_node(compiler, syntax->between);
-    const kl_node *after = kl_literal_node(compiler, syntax->after);
-    return kl_sequence_node(compiler, KL_NODES(before, name, between, value, after));
+    return kl_sequence_node(compiler, KL_NODES(before, name, between, value));
 }
 
 static const kl_node *named_member(const object *self, kl_span name) {
@@ -169,7 +168,10 @@ static bool allows_others(const object *self) {
         const json_t *others = kl_keyword(term, "additionalProperties");
         const json_t *patterns = kl_keyword(term, "patternProperties");
         if (json_is_false(others) && !patterns) return false;
-        lists |= kl_keyword(term, "properties") != NULL;
+        /* An empty list says that a function takes nothing, but within it that any keys do. */
+        const json_t *properties = kl_keyword(term, "properties");
+        lists |= json_object_size(properties) ||
+                 (properties && self->terms->at[0].schema == self->schema->root);
         mentions_others |= others || patterns;
     }
     return !self->schema->options->closed || !lists || mentions_others;

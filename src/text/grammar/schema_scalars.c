@@ -56,12 +56,15 @@ const kl_node *kl_string_node(kl_schema *self, const kl_terms *terms, const kl_b
     /* A model that is denied the character it wants should not be offered an escape instead. */
     kl_spelling spelling = dfa == any_text(self) ? KL_SPELL_JSON : KL_SPELL_PLAIN_JSON;
     if (terms->raw) {
-        const kl_dfa *unambiguous = kl_texts_before(compiler, self->options->parameters->after);
-        dfa = kl_dfa_intersect(compiler, dfa, unambiguous);
+        const kl_parameter_syntax *syntax = self->options->parameters;
+        dfa = kl_dfa_intersect(compiler, dfa,
+                               kl_texts_before(compiler, syntax->after, syntax->shared));
         spelling = KL_SPELL_RAW;
     }
-    return kl_text_node(compiler, dfa, spelling, kl_largest_count(terms, "minLength"),
-                        kl_smallest_count(terms, "maxLength"));
+    kl_node *node = kl_text_node(compiler, dfa, spelling, kl_largest_count(terms, "minLength"),
+                                 kl_smallest_count(terms, "maxLength"));
+    if (node) node->is_bare_string = terms->raw;
+    return node;
 }
 
 /* ---- Numbers ---- */

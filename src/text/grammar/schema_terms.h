@@ -30,7 +30,7 @@ typedef struct kl_term {
 /* It has no padding, so its bytes up to the last term may be a key. */
 typedef struct kl_terms {
     uint16_t types; /* those that are left; 0 if no value will do */
-    uint16_t raw;   /* the value is a parameter's, whose strings have no quotes */
+    uint16_t raw;   /* the value is a parameter's, with its closing tag and no quotes */
     int32_t count;
     kl_term at[KL_MAX_TERMS];
 } kl_terms;

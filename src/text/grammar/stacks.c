@@ -1,6 +1,7 @@
 #include "text/grammar/stacks.h"
 
 #include <assert.h>
+#include <sys/mman.h>
 #include <xxhash.h>
 
 enum { DEEPEST_RECURSION = 4096, SORTING_STEPS = 4, KEY_BYTES = offsetof(kl_frame, below) };
@@ -49,10 +50,19 @@ kl_set kl_stacks_single(kl_stacks *stacks, kl_frame frame) {
     return number_of(stacks, &frame, 1);
 }
 
-void kl_stacks_init(kl_stacks *stacks) {
+/* Mapped, so that the many pages that most replies never touch cost nothing. */
+kl_stacks *kl_stacks_create(void) {
+    kl_stacks *stacks =
+        mmap(NULL, sizeof *stacks, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (stacks == MAP_FAILED) return NULL;
     stacks->depth_left = DEEPEST_RECURSION;
     stacks->set_count = KL_TEXT_OVER;
     kl_stacks_single(stacks, (kl_frame){0});
+    return stacks;
+}
+
+void kl_stacks_destroy(kl_stacks *stacks) {
+    if (stacks) munmap(stacks, sizeof *stacks);
 }
 
 /* ---- Making a set ---- */

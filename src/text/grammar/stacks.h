@@ -14,7 +14,8 @@ enum {
     KL_MAX_SETS = 1 << 14,
     KL_MAX_FRAMES = 1 << 16,
     KL_MAX_NEW_FRAMES = 1 << 14,
-    KL_REMEMBERED_SETS = 128
+    KL_REMEMBERED_SETS = 128,
+    KL_STEPS_PER_TOKEN = 1 << 20
 };
 
 typedef uint16_t kl_set;
@@ -40,8 +41,9 @@ typedef struct kl_stacks {
     kl_frame frames[KL_MAX_FRAMES], new_frames[KL_MAX_NEW_FRAMES];
 } kl_stacks;
 
-/* `stacks` is zeroed memory. */
-void kl_stacks_init(kl_stacks *stacks);
+/* NULL if there is no memory. Destroying accepts NULL. */
+kl_stacks *kl_stacks_create(void);
+void kl_stacks_destroy(kl_stacks *stacks);
 
 /* Whether they are exhausted, or half of the room that was last made is gone. */
 bool kl_stacks_are_crowded(const kl_stacks *stacks);
@@ -55,6 +57,11 @@ static inline const kl_frame *kl_set_begin(const kl_stacks *stacks, kl_set set) 
 
 static inline const kl_frame *kl_set_end(const kl_stacks *stacks, kl_set set) {
     return stacks->frames + stacks->starts[set + 1];
+}
+
+/* Whether the text may end here; the empty stack sorts first. `set` is not KL_NO_STACKS. */
+static inline bool kl_set_is_complete(const kl_stacks *stacks, kl_set set) {
+    return !kl_set_begin(stacks, set)->node;
 }
 
 #define KL_FOR_EACH_FRAME(frame, stacks, set)                                                      \

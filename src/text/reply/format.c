@@ -1,6 +1,7 @@
 #include "text/reply/format.h"
 
 #include <assert.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -89,8 +90,10 @@ static keel_status read_tool(kl_tool *tool, const json_t *declared, size_t index
                       "character and none of \" \\ < > {",
                       index, KEEL_MAX_TOOL_NAME_BYTES);
     }
-    *tool = (kl_tool){json_string_value(name), json_object_get(function, "parameters"), index,
-                      json_is_true(json_object_get(function, "strict"))};
+    *tool = (kl_tool){.name = json_string_value(name),
+                      .parameters = json_object_get(function, "parameters"),
+                      .strict = json_is_true(json_object_get(function, "strict"))};
+    snprintf(tool->schema_name, sizeof tool->schema_name, "tools[%zu].function.parameters", index);
     if (json_is_null(tool->parameters)) tool->parameters = NULL;
     return KEEL_OK;
 }

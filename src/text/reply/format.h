@@ -8,8 +8,8 @@
 
 typedef struct kl_tool {
     const char *name;
-    json_t *parameters; /* may be NULL */
-    size_t index;       /* in the caller's list */
+    json_t *parameters;   /* may be NULL */
+    char schema_name[48]; /* in the grammar and its messages */
     bool strict;
 } kl_tool;
 
@@ -28,9 +28,5 @@ struct keel_reply_format {
  * `answer` may be NULL. */
 json_t *kl_reply_grammar(const keel_reply_format *format, json_t *answer,
                          const keel_reply_options *options);
-
-/* The types that a tool's parameter may have, as bits `1 << json_type`. Both numbers and both
- * booleans go together. */
-unsigned kl_parameter_types(const kl_tool *tool, const char *name, size_t length);
 
 #endif

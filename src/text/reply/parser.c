@@ -7,6 +7,7 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/sizes.h"
+#include "text/grammar/tracker.h"
 #include "text/reply/format.h"
 #include "json/json.h"
 
@@ -35,9 +36,11 @@ struct keel_reply_parser {
     bool has_answer; /* some text has been given as content */
 
     const kl_tool *tool;
-    size_t depth; /* of brackets, or the parameters so far */
-    bool in_string, escaped, framed_value;
-    unsigned value_types;
+    size_t depth;       /* of brackets, or the parameters so far */
+    kl_tracker tracker; /* in the tool's schema */
+    size_t tracked;     /* bytes of a held call that it has passed */
+    bool in_string, escaped, framed_value, at_value_start;
+    bool may_be_string, may_be_json, is_declared; /* of the value being read */
     size_t searched;     /* bytes of a held value that do not start its end */
     bool lacks_call_end; /* some call's closing markers are missing */
 
@@ -128,11 +131,36 @@ static kl_match match_header(keel_reply_parser *self, size_t offset) {
     return best;
 }
 
+static bool start_tracking(keel_reply_parser *self) {
+    self->failed |=
+        !kl_tracker_start(&self->tracker, self->format->grammar, self->tool->schema_name);
+    return !self->failed;
+}
+
+/* Llama's calls are plain JSON, which an answer in a format may spell too, with any arguments. So
+ * there a call is held until it has shown that it follows its schema. */
+static kl_match confirm_header(keel_reply_parser *self, kl_match header, size_t offset) {
+    if (header.outcome != KL_MATCH || self->format->tool_format != KEEL_TOOLS_LLAMA ||
+        !self->format->answer_constrained || self->format->calls_required)
+        return header;
+    if (!self->tracked && !start_tracking(self)) return header;
+    self->tracked = KL_MAX(self->tracked, offset + header.length - strlen("{"));
+    bool follows = true;
+    while (follows && self->tracked < left(self) && !kl_tracker_is_complete(&self->tracker))
+        follows = kl_tracker_read(&self->tracker, (kl_span){rest(self) + self->tracked++, 1});
+    const bool has_more = self->tracked < left(self);
+    if (follows && !has_more && !self->finished) return (kl_match){.outcome = KL_MAY_MATCH};
+    if (!follows || (has_more && rest(self)[self->tracked] != '}')) header.outcome = KL_MISMATCH;
+    self->tracked = 0;
+    return header;
+}
+
 static bool begin_call(keel_reply_parser *self, size_t skipped) {
     give(self, KEEL_PIECE_CALL, self->tool->name, strlen(self->tool->name));
     give_arguments(self, "{");
     const bool xml = self->format->tool_format == KEEL_TOOLS_XML;
     self->depth = xml ? 0 : 1;
+    if (xml && !start_tracking(self)) return false;
     return move_to(self, xml ? BETWEEN_PARAMETERS : IN_JSON, skipped);
 }
 
@@ -171,8 +199,22 @@ static void give_escaped(keel_reply_parser *self, const char *text, size_t lengt
     give(self, KEEL_PIECE_ARGUMENTS, text + plain, length - plain);
 }
 
-static bool streams_value(const keel_reply_parser *self) {
-    return self->value_types == 1U << JSON_STRING;
+/* In the XML form a value has no quotes, so only its schema tells `123` from "123". A call within
+ * a thought may have a parameter that the schema does not allow, which is then of any type. */
+static void find_value_types(keel_reply_parser *self, kl_span name) {
+    kl_tracker *tracker = &self->tracker;
+    kl_tracker_settle(tracker);
+    self->is_declared = kl_tracker_read(tracker, kl_c_span(KL_PARAMETER_OPEN)) &&
+                        kl_tracker_read(tracker, name) &&
+                        kl_tracker_read(tracker, kl_c_span(KL_NAME_END));
+    self->may_be_string = !self->is_declared || kl_tracker_allows_string(tracker);
+    self->may_be_json = !self->is_declared || kl_tracker_allows_json(tracker);
+}
+
+/* Takes the tracker over the next bytes of a value. */
+static void track_value(keel_reply_parser *self, size_t length, bool is_last) {
+    kl_tracker_read(&self->tracker, (kl_span){rest(self), length});
+    if (is_last) kl_tracker_read(&self->tracker, kl_c_span(KL_VALUE_END));
 }
 
 /* Markup that was cut off says nothing, and is left out. */
@@ -188,8 +230,9 @@ static bool read_between_parameters(keel_reply_parser *self) {
         const char *name = rest(self) + next.name_start;
         give_arguments(self, self->depth++ ? ", \"" : "\"");
         give_escaped(self, name, next.name_length);
-        self->value_types = kl_parameter_types(self->tool, name, next.name_length);
-        give_arguments(self, streams_value(self) ? "\": \"" : "\": ");
+        find_value_types(self, (kl_span){name, next.name_length});
+        give_arguments(self, self->may_be_json ? "\": " : "\": \"");
+        self->at_value_start = true;
         self->framed_value = next.length < left(self) && rest(self)[next.length] == '\n';
         self->searched = 0;
         return move_to(self, IN_PARAMETER, next.length + self->framed_value);
@@ -219,33 +262,47 @@ static json_t *parse_json(keel_reply_parser *self, const char *text, size_t leng
     return value;
 }
 
-/* A value is JSON if it reads as a type other than a string that its schema allows, or if the
- * schema allows no string. */
+/* Whether a value that the schema does not allow is JSON all the same. */
+static bool is_stray_json(keel_reply_parser *self, kl_span text) {
+    if (self->is_declared && self->may_be_string) return false;
+    json_t *value = parse_json(self, text.data, text.length, JSON_DECODE_ANY);
+    const bool is_json = value && !(self->may_be_string && json_is_string(value));
+    json_decref(value);
+    return is_json;
+}
+
+/* A value is JSON if its schema allows it as something other than a string. */
 static void give_whole_value(keel_reply_parser *self, size_t length) {
-    const char *word = as_json_word(rest(self), length), *text = word ? word : rest(self);
-    const size_t text_length = word ? strlen(word) : length;
-    json_t *value = parse_json(self, text, text_length, JSON_DECODE_ANY);
-    const bool may_be_string = self->value_types & 1U << JSON_STRING;
-    if (value && (!may_be_string ||
-                  (!json_is_string(value) && self->value_types & 1U << json_typeof(value)))) {
-        give(self, KEEL_PIECE_ARGUMENTS, text, text_length);
+    const char *word = as_json_word(rest(self), length);
+    const kl_span text = word ? kl_c_span(word) : (kl_span){rest(self), length};
+    const bool is_allowed = kl_tracker_try_json(&self->tracker, text, kl_c_span(KL_VALUE_END));
+    if (!is_allowed) track_value(self, length, true);
+    if (is_allowed || is_stray_json(self, text)) {
+        give(self, KEEL_PIECE_ARGUMENTS, text.data, text.length);
     } else {
         give_arguments(self, "\"");
         give_escaped(self, rest(self), length);
         give_arguments(self, "\"");
     }
-    json_decref(value);
 }
 
-/* Only the one line break on each side is markup, so a value may hold the closing tag in a line. */
+/* Only the one line break on each side is markup, so a value may hold the closing tag in a line.
+ * Around an empty value the two may be one. */
+static kl_match match_value_end(const keel_reply_parser *self, size_t offset) {
+    if (!self->framed_value) return match_at(self, offset, KL_PARAMETER_CLOSE);
+    const bool shares_break = self->at_value_start && !offset && *rest(self) != '\n';
+    return match_at(self, offset, shares_break ? KL_PARAMETER_CLOSE "\n" : KL_VALUE_END);
+}
+
 static bool read_parameter(keel_reply_parser *self) {
-    const char *ending = self->framed_value ? "\n" KL_PARAMETER_CLOSE "\n" : KL_PARAMETER_CLOSE;
     size_t length = self->searched;
     kl_match end = {.outcome = KL_MISMATCH};
-    while (length < left(self) && (end = match_at(self, length, ending)).outcome == KL_MISMATCH)
+    while (length < left(self) && (end = match_value_end(self, length)).outcome == KL_MISMATCH)
         length++;
     const bool closed = end.outcome == KL_MATCH;
-    if (streams_value(self)) {
+    self->at_value_start &= !length;
+    if (!self->may_be_json) {
+        track_value(self, length, closed);
         give_escaped(self, rest(self), length);
         if (closed) give_arguments(self, "\"");
     } else if (closed) {
@@ -297,7 +354,8 @@ static bool read_answer(keel_reply_parser *self) {
     for (size_t length = 0; length < left(self); length++) {
         if (self->format->answer_constrained && (self->has_answer || length)) break;
         const size_t framing = framing_at(self, length);
-        const kl_match header = match_header(self, length + framing);
+        const kl_match header =
+            confirm_header(self, match_header(self, length + framing), length + framing);
         const bool was_cut =
             header.outcome == KL_MAY_MATCH && self->cut && must_be_markup(self, length + framing);
         if (header.outcome != KL_MATCH && !is_open(self, header) && !was_cut) continue;
@@ -433,6 +491,7 @@ keel_status keel_reply_parser_create(const keel_reply_format *format, keel_reply
 void keel_reply_parser_destroy(keel_reply_parser *parser) {
     for (keel_reply_parser *trial; parser; parser = trial) {
         trial = parser->trial;
+        kl_tracker_free(&parser->tracker);
         free(parser->pending.data);
         free(parser->draft_arguments.data);
         free(parser);

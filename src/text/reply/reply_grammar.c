@@ -21,14 +21,13 @@ static json_t *pair(json_t *first, json_t *second) {
 
 static json_t *arguments_of(const keel_reply_format *format, const kl_tool *tool) {
     const bool xml = format->tool_format == KEEL_TOOLS_XML;
-    json_t *tags =
-        xml ? json_pack("[sss]", KL_PARAMETER_OPEN, ">\n", "\n" KL_PARAMETER_CLOSE "\n") : NULL;
+    json_t *tags = xml ? json_pack("[sss]", KL_PARAMETER_OPEN, KL_NAME_END, KL_VALUE_END) : NULL;
     if (xml && !tags) return NULL;
     json_t *schema = tool->parameters ? json_incref(tool->parameters)
                                       : json_pack("{s:b}", "additionalProperties", false);
-    return json_pack("{s:o, s:b, s:b, s:b, s:b, s:o, s:o*}", "json", schema, "object", true,
+    return json_pack("{s:o, s:b, s:b, s:b, s:b, s:s, s:o*}", "json", schema, "object", true,
                      "closed", true, "any_order", true, "strict", tool->strict, "name",
-                     json_sprintf("tools[%zu].function.parameters", tool->index), "tags", tags);
+                     tool->schema_name, "tags", tags);
 }
 
 /* ---- Calls between markers ---- */

@@ -11,6 +11,9 @@
 
 #define KL_PARAMETER_OPEN "<parameter="
 #define KL_PARAMETER_CLOSE "</parameter>"
+/* As the grammar has them. A call within a thought may lack the line breaks. */
+#define KL_NAME_END ">\n"
+#define KL_VALUE_END "\n" KL_PARAMETER_CLOSE "\n"
 
 enum { KL_MOST_FRAMING = 2 }; /* line breaks beside a marker that belong to it */
 

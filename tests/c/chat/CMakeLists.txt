@@ -1,6 +1,6 @@
 keel_add_test(test_jinja)
 keel_add_test(test_chat LABELS threads)
-keel_add_test(test_reply_parser)
+keel_add_test(test_reply_parser LIBRARIES tiny_tokenizer)
 foreach(name test_jinja test_chat)
   target_compile_definitions(${name} PRIVATE TEMPLATES="${PROJECT_SOURCE_DIR}/tests/templates")
 endforeach()

@@ -1,9 +1,10 @@
 /* Scripted replies in every format, however they are split or cut. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/sizes.h"
-#include "support/testing.h"
 #include "text/reply/format.h"
+#include "tokenizer/tiny_tokenizer.h"
 
 #define JSON_CALL(name, arguments)                                                                 \
     "<tool_call>\n{\"name\": \"" name "\", \"arguments\": " arguments "}\n</tool_call>"
@@ -85,24 +86,46 @@ static void check(keel_reply_format format, const script *scripts, size_t count)
     }
 }
 
-static int set_up(void **state) {
-    static kl_tool tools[] = {{.name = "edit"}, {.name = "f"}, {.name = "exact", .strict = true}};
-    tools[0].parameters = json_loads(SCHEMA, 0, NULL);
-    *state = tools;
-    return !tools[0].parameters;
+static kl_tool tools[] = {{.name = "edit", .schema_name = "edit"},
+                          {.name = "f", .schema_name = "f"},
+                          {.name = "exact", .schema_name = "exact", .strict = true}};
+static keel_tokenizer *tokenizer;
+static keel_grammar *grammars[KEEL_TOOLS_LLAMA + 1];
+
+static keel_reply_format format_of(keel_tool_format calls, kl_thinking thinking) {
+    return (keel_reply_format){.thinking = thinking,
+                               .tool_format = calls,
+                               .tools = tools,
+                               .tool_count = KL_COUNT(tools),
+                               .grammar = grammars[calls]};
 }
 
-static int tear_down(void **state) {
-    json_decref(((kl_tool *)*state)->parameters);
+static int set_up(void **state) {
+    create_folder(state);
+    tokenizer = open_tokenizer(*state, byte_level_json, NULL, NULL);
+    tools[0].parameters = json_loads(SCHEMA, 0, NULL);
+    for (size_t i = 0; i < KL_COUNT(grammars); i++) {
+        const keel_reply_format format = format_of((keel_tool_format)i, KL_THINKING_NONE);
+        json_t *parts = kl_reply_grammar(&format, NULL, &(keel_reply_options){0});
+        char *source = json_dumps(parts, 0);
+        keel_error error;
+        assert_ok(keel_grammar_compile(tokenizer, KEEL_GRAMMAR_PARTS, source, strlen(source),
+                                       &grammars[i], &error));
+        free(source);
+        json_decref(parts);
+    }
     return 0;
 }
 
-static keel_reply_format format_of(void **state, keel_tool_format calls, kl_thinking thinking) {
-    return (keel_reply_format){
-        .thinking = thinking, .tool_format = calls, .tools = *state, .tool_count = 3};
+static int tear_down(void **state) {
+    for (size_t i = 0; i < KL_COUNT(grammars); i++) keel_grammar_release(grammars[i]);
+    keel_tokenizer_close(tokenizer);
+    json_decref(tools[0].parameters);
+    return remove_folder(state);
 }
 
 static void json_calls(void **state) {
+    (void)state;
     static const script scripts[] = {
         {JSON_CALL("edit", AWKWARD), "[call]edit" AWKWARD "[end]"},
         {"Both.\n\n" JSON_CALL("f", "{}") "\n" JSON_CALL("f", "{\"a\": 1}") "\nDone.",
@@ -113,11 +136,12 @@ static void json_calls(void **state) {
         {JSON_CALL("unknown", "{}"), NULL},
         {"<think>This model does not.</think>", NULL},
     };
-    check(format_of(state, KEEL_TOOLS_JSON, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
-    check(format_of(state, KEEL_TOOLS_GENERIC, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+    check(format_of(KEEL_TOOLS_JSON, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+    check(format_of(KEEL_TOOLS_GENERIC, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
 }
 
 static void xml_values_keep_their_text_and_get_their_type(void **state) {
+    (void)state;
     static const script scripts[] = {
         {XML_CALL("edit", VALUE("old", "  x = 1\n") VALUE("zip", "00123") VALUE("tags", "[1,2]")),
          "[call]edit{\"old\": \"  x = 1\\n\", \"zip\": \"00123\", \"tags\": [1,2]}[end]"},
@@ -127,15 +151,21 @@ static void xml_values_keep_their_text_and_get_their_type(void **state) {
          "[call]edit{\"old\": \"a </parameter> b\\n</parameter> \\\"\\\\\\u0001\"}[end]"},
         {XML_CALL("edit", VALUE("note", "12") VALUE("all", "True") VALUE("other", "1.5")),
          "[call]edit{\"note\": \"12\", \"all\": true, \"other\": 1.5}[end]"},
+        {XML_CALL("edit", VALUE("other", "1") VALUE("all", "5") VALUE("zip", "1")),
+         "[call]edit{\"other\": 1, \"all\": 5, \"zip\": \"1\"}[end]"},
+        {XML_CALL("edit", "<parameter=old>\n</parameter>\n<parameter=note>\n</parameter>\n" VALUE(
+                              "zip", "</parameter>1")),
+         "[call]edit{\"old\": \"\", \"note\": \"\", \"zip\": \"</parameter>1\"}[end]"},
         {"Both.\n\n" XML_CALL("f", "") "\n" XML_CALL("f", VALUE("a", "b")),
          "[say]Both.[call]f{}[end][call]f{\"a\": \"b\"}[end]"},
         {"The <tool_call> tag opens a call.", NULL},
         {XML_CALL("unknown", ""), NULL},
     };
-    check(format_of(state, KEEL_TOOLS_XML, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+    check(format_of(KEEL_TOOLS_XML, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
 }
 
 static void llama_calls(void **state) {
+    (void)state;
     static const script scripts[] = {
         {LLAMA_CALL("edit", AWKWARD), "[call]edit" AWKWARD "[end]"},
         {LLAMA_CALL("f", "{}") "; " LLAMA_CALL("f", "{}"), "[call]f{}[end][call]f{}[end]"},
@@ -143,10 +173,24 @@ static void llama_calls(void **state) {
         {"{\"name\": \"f\", \"age\": 3}", NULL},
         {LLAMA_CALL("unknown", "{}"), NULL},
     };
-    check(format_of(state, KEEL_TOOLS_LLAMA, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+    check(format_of(KEEL_TOOLS_LLAMA, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+}
+
+static void beside_a_format_a_llama_call_must_follow_its_schema(void **state) {
+    (void)state;
+    static const script scripts[] = {
+        {LLAMA_CALL("edit", AWKWARD) "; " LLAMA_CALL("f", "{}"),
+         "[call]edit" AWKWARD "[end][call]f{}[end]"},
+        {LLAMA_CALL("edit", "{\"old\": 1}"), NULL},
+        {LLAMA_CALL("f", "{}, \"more\": 1"), NULL},
+    };
+    keel_reply_format format = format_of(KEEL_TOOLS_LLAMA, KL_THINKING_NONE);
+    format.answer_constrained = true;
+    check(format, scripts, KL_COUNT(scripts));
 }
 
 static void thoughts(void **state) {
+    (void)state;
     static const script scripts[] = {
         {"<think>\na < b\n</think>\n\n 4 </think>", "[think]a < b[say] 4 </think>"},
         {"\n<think>\n\n</think>\n\n\n4", "[say]\n4"},
@@ -154,10 +198,11 @@ static void thoughts(void **state) {
         {"<think>hm</think>" JSON_CALL("f", "{}"), "[think]hm[call]f{}[end]"},
         {" <thinker> <think>", NULL},
     };
-    check(format_of(state, KEEL_TOOLS_JSON, KL_THINKING_POSSIBLE), scripts, KL_COUNT(scripts));
+    check(format_of(KEEL_TOOLS_JSON, KL_THINKING_POSSIBLE), scripts, KL_COUNT(scripts));
 }
 
 static void a_call_in_a_thought_counts_only_if_whole_and_last(void **state) {
+    (void)state;
     static const script json[] = {
         {"hm\n" JSON_CALL("f", "{}") "\n</think>\n\n", "[think]hm[call]f{}[end]"},
         {"hm\n" JSON_CALL("f", "{}"), "[think]hm[call]f{}[end]"},
@@ -176,18 +221,19 @@ static void a_call_in_a_thought_counts_only_if_whole_and_last(void **state) {
         {"<tool_call>\n<function=f>\n<parameter=a>\nx</think>" XML_CALL("f", VALUE("a", "1")),
          "[think]<tool_call>\n<function=f>\n<parameter=a>\nx[call]f{\"a\": 1}[end]"},
     };
-    check(format_of(state, KEEL_TOOLS_JSON, KL_THINKING_OPEN), json, KL_COUNT(json));
-    check(format_of(state, KEEL_TOOLS_XML, KL_THINKING_OPEN), xml, KL_COUNT(xml));
+    check(format_of(KEEL_TOOLS_JSON, KL_THINKING_OPEN), json, KL_COUNT(json));
+    check(format_of(KEEL_TOOLS_XML, KL_THINKING_OPEN), xml, KL_COUNT(xml));
 }
 
 static void a_cut_call_gives_the_start_of_its_pieces(void **state) {
+    (void)state;
     static const char *const calls[] = {
         [KEEL_TOOLS_GENERIC] = JSON_CALL("edit", AWKWARD),
         [KEEL_TOOLS_JSON] = JSON_CALL("f", "{}") "\n" JSON_CALL("edit", AWKWARD),
         [KEEL_TOOLS_XML] = XML_CALL("edit", VALUE("old", "a\nb") VALUE("tags", "[1, 2]")),
         [KEEL_TOOLS_LLAMA] = LLAMA_CALL("f", "{}") "; " LLAMA_CALL("edit", AWKWARD)};
     for (size_t i = 0; i < KL_COUNT(calls); i++) {
-        keel_reply_format format = format_of(state, (keel_tool_format)i, KL_THINKING_POSSIBLE);
+        keel_reply_format format = format_of((keel_tool_format)i, KL_THINKING_POSSIBLE);
         format.calls_required = true;
         const transcript whole =
             parse_whole_and_by_bytes(&format, calls[i], strlen(calls[i]), true);
@@ -207,6 +253,7 @@ static size_t count_payload(const char *text) {
 }
 
 static void no_text_vanishes_from_a_jumble_of_markup(void **state) {
+    (void)state;
     /* clang-format off */
     static const char *const fragments[] = {
         "Z", "Z", "\n", " ", "\"", "\\", "{", "}", ";", "<think>", "</think>", "<tool_call>",
@@ -217,7 +264,7 @@ static void no_text_vanishes_from_a_jumble_of_markup(void **state) {
     uint64_t random = 1;
     for (int round = 0; round < 6000; round++) {
         const keel_reply_format format =
-            format_of(state, (keel_tool_format)(round % 4), (kl_thinking)(round % 3));
+            format_of((keel_tool_format)(round % 4), (kl_thinking)(round % 3));
         transcript reply = {0};
         for (int i = 0; i < 12; i++) {
             random = random * UINT64_C(6364136223846793005) + 1;
@@ -235,6 +282,7 @@ int main(void) {
         cmocka_unit_test(json_calls),
         cmocka_unit_test(xml_values_keep_their_text_and_get_their_type),
         cmocka_unit_test(llama_calls),
+        cmocka_unit_test(beside_a_format_a_llama_call_must_follow_its_schema),
         cmocka_unit_test(thoughts),
         cmocka_unit_test(a_call_in_a_thought_counts_only_if_whole_and_last),
         cmocka_unit_test(a_cut_call_gives_the_start_of_its_pieces),

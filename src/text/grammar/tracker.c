@@ -1,0 +1,87 @@
+#include "text/grammar/tracker.h"
+
+#include "text/grammar/compiled.h"
+#include "text/grammar/reading.h"
+
+enum { CURRENT, SETTLED, TRIED };
+
+static void begin_work(kl_tracker *tracker) {
+    if (kl_stacks_are_crowded(tracker->stacks))
+        kl_stacks_keep_only(tracker->stacks, tracker->sets, KL_COUNT(tracker->sets));
+    tracker->stacks->steps_left = KL_STEPS_PER_TOKEN;
+}
+
+bool kl_tracker_start(kl_tracker *tracker, const keel_grammar *grammar, const char *name) {
+    if (!tracker->stacks) tracker->stacks = kl_stacks_create();
+    if (!tracker->stacks) return false;
+    const kl_node *root = NULL;
+    for (const kl_named_schema *each = grammar->last_named; each; each = each->previous) {
+        if (strcmp(each->name, name) == 0) root = each->root;
+    }
+    begin_work(tracker);
+    tracker->sets[CURRENT] = tracker->sets[SETTLED] =
+        root ? kl_start_reading(tracker->stacks, root) : KL_NO_STACKS;
+    return true;
+}
+
+void kl_tracker_free(kl_tracker *tracker) {
+    kl_stacks_destroy(tracker->stacks);
+}
+
+static bool read_from(kl_tracker *tracker, size_t which, kl_span text) {
+    kl_set *set = &tracker->sets[which];
+    for (size_t i = 0; i < text.length && *set; i++) {
+        begin_work(tracker);
+        *set = kl_read_byte(tracker->stacks, *set, (uint8_t)text.data[i]);
+    }
+    return *set != KL_NO_STACKS;
+}
+
+bool kl_tracker_read(kl_tracker *tracker, kl_span text) {
+    return read_from(tracker, CURRENT, text);
+}
+
+bool kl_tracker_is_complete(const kl_tracker *tracker) {
+    return tracker->sets[CURRENT] && kl_set_is_complete(tracker->stacks, tracker->sets[CURRENT]);
+}
+
+void kl_tracker_settle(kl_tracker *tracker) {
+    kl_set *sets = tracker->sets;
+    sets[CURRENT] = sets[SETTLED] = sets[CURRENT] ? sets[CURRENT] : sets[SETTLED];
+}
+
+static bool is_in_bare_string(const kl_frame *frame) {
+    return frame->node && frame->node->is_bare_string;
+}
+
+bool kl_tracker_allows_string(const kl_tracker *tracker) {
+    KL_FOR_EACH_FRAME (frame, tracker->stacks, tracker->sets[CURRENT]) {
+        if (is_in_bare_string(frame)) return true;
+    }
+    return false;
+}
+
+static bool try_without_strings(kl_tracker *tracker, kl_span text) {
+    begin_work(tracker);
+    KL_FOR_EACH_FRAME (frame, tracker->stacks, tracker->sets[CURRENT]) {
+        if (!is_in_bare_string(frame)) kl_stacks_add(tracker->stacks, *frame);
+    }
+    tracker->sets[TRIED] = kl_stacks_close(tracker->stacks);
+    return read_from(tracker, TRIED, text);
+}
+
+bool kl_tracker_allows_json(kl_tracker *tracker) {
+    for (const char *first = "{[tfn-0123456789"; *first; first++) {
+        if (try_without_strings(tracker, (kl_span){first, 1})) return true;
+    }
+    return false;
+}
+
+bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing) {
+    /* An empty string has no leaf of its own. */
+    if (!value.length || !try_without_strings(tracker, value) ||
+        !read_from(tracker, TRIED, closing))
+        return false;
+    tracker->sets[CURRENT] = tracker->sets[TRIED];
+    return true;
+}

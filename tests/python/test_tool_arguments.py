@@ -1,0 +1,135 @@
+"""A strict tool's arguments follow its schema, whatever text the grammar let the model write."""
+
+import json
+import random
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import pytest
+from agent_models import READ, STRING, AgentModel, call_text, chat_tools
+from jsonschema import Draft202012Validator
+from program import user
+from pydantic import BaseModel, Field, create_model
+from serving import serve
+from test_grammar_property import Schemas, candidate
+
+
+def scripted(build, tmp_path_factory, kind):
+    """Yields a function that has the model say a text. It gives None if the grammar refuses."""
+    with serve(build, AgentModel(tmp_path_factory.mktemp(kind), kind).folder) as server:
+
+        def say(text, **fields):
+            tokens = server.request("POST", "/tokenize", {"prompt": text + "</s>"}).json()["tokens"]
+            fields |= {"resume_token_ids": tokens, "seed": 1, "enable_thinking": False}
+            reply = server.complete({"messages": user("a"), **fields})
+            return reply.json()["choices"][0]["message"] if reply.status == 200 else None
+
+        yield say
+
+
+@pytest.fixture(scope="module")
+def xml(build, tmp_path_factory):
+    yield from scripted(build, tmp_path_factory, "xml")
+
+
+@pytest.fixture(scope="module")
+def llama(build, tmp_path_factory):
+    yield from scripted(build, tmp_path_factory, "llama")
+
+
+def arguments_after(say, schema, text):
+    message = say(text, tools=chat_tools({"name": "f", "parameters": schema, "strict": True}))
+    return message and json.loads(message["tool_calls"][0]["function"]["arguments"])
+
+
+def of_type(annotation):
+    return create_model("Arguments", v=annotation).model_json_schema()
+
+
+class Point(BaseModel):
+    x: int
+
+
+def kind_of(name, value):
+    return {"properties": {"kind": {"const": name}, "v": value}, "required": ["kind", "v"]}
+
+
+SMALL = Annotated[int, Field(ge=1, le=5)]
+KINDS = {"anyOf": [kind_of("a", STRING), kind_of("b", {"type": "integer"})]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        *[(of_type(int | str), {"v": v}) for v in [3, "3.10", "03", ""]],
+        *[(of_type(str | list[str]), {"v": v}) for v in ["[1, 2]", []]],
+        *[(of_type(SMALL | str), {"v": v}) for v in [5, "2024"]],
+        *[(of_type(Literal["1", "2", 3]), {"v": v}) for v in ["1", 3]],
+        (of_type(Point | str), {"v": '{"y": 1}'}),
+        (of_type(Annotated[Decimal, Field(ge=0)]), {"v": "-5"}),
+        (of_type(float), {"v": 1.5}),
+        (
+            {"properties": {"a": {"anyOf": [STRING]}, "v": {"$ref": "#/properties/a/anyOf/0"}}},
+            {"v": "1"},
+        ),
+        (
+            {"properties": {"v": {"$ref": "#/$defs/A%5Bb%5D"}}, "$defs": {"A[b]": STRING}},
+            {"v": "1"},
+        ),
+        ({"patternProperties": {"^v": STRING}}, {"v": "1"}),
+        (KINDS, {"kind": "a", "v": "1"}),
+        (KINDS, {"kind": "b", "v": 1}),
+    ],
+)
+def test_a_value_gets_the_type_that_its_schema_allows(xml, schema, arguments):
+    Draft202012Validator(schema).validate(arguments)
+    assert arguments_after(xml, schema, call_text("xml", "f", arguments)) == arguments
+
+
+def test_generated_schemas(xml):
+    strings = others = 0
+    for seed in range(120):
+        rng = random.Random(seed)
+        value = Schemas(rng).root()
+        either = {"anyOf": [value, STRING]} if seed % 2 else value
+        schema = {"type": "object", "properties": {"v": either}, "$defs": value["$defs"]}
+        validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
+        for each in [candidate(rng, value, value) for _ in range(5)]:
+            text = each if isinstance(each, str) else json.dumps(each)
+            arguments = arguments_after(xml, schema, call_text("xml", "f", {"v": text}))
+            if arguments is None:
+                continue
+            assert validator.is_valid(arguments), (seed, schema, text)
+            assert arguments["v"] == text or arguments["v"] == json.loads(text), (seed, text)
+            strings += arguments["v"] == text != each
+            others += arguments["v"] != text
+    assert strings > 20
+    assert others > 100
+
+
+def test_an_empty_value_needs_only_one_line_break(xml):
+    text = call_text("xml", "f", {"a": "", "b": "x"}).replace("\n\n", "\n")
+    schema = {"properties": {"a": STRING, "b": STRING}}
+    assert arguments_after(xml, schema, text) == {"a": "", "b": "x"}
+    schema["properties"]["a"] = STRING | {"minLength": 1}
+    assert arguments_after(xml, schema, text) is None
+
+
+def test_an_inner_object_that_lists_no_properties_takes_any(xml):
+    empty = {"type": "object", "properties": {}}
+    text = call_text("xml", "f", {"v": '{"k": 1}'})
+    assert arguments_after(xml, {"properties": {"v": empty}}, text) == {"v": {"k": 1}}
+    assert arguments_after(xml, empty, text) is None
+
+
+def test_an_answer_in_a_format_cannot_pass_for_a_call(llama):
+    fields = {
+        "tools": chat_tools(READ | {"strict": True}),
+        "response_format": {"type": "json_object"},
+    }
+    call = call_text("llama", "read", {"path": "a"})
+    message = llama(f"{call}; {call}", **fields)
+    assert [c["function"]["arguments"] for c in message["tool_calls"]] == ['{"path": "a"}'] * 2
+    for answer in [call_text("llama", "read", {"other": 1}), call[:-1] + ', "more": 1}']:
+        message = llama(answer, **fields)
+        assert (message["content"], message.get("tool_calls")) == (answer, None)
