@@ -133,7 +133,8 @@ KEEL_API keel_status keel_chat_encode(const keel_chat_template *chat_template,
                                       keel_error *error);
 
 /* As keel_chat_encode, and gives `marks` for keel_request_options, to free with keel_free: where
- * the first message and the last two end, as far as the template's control tokens show that. */
+ * the first message, the user's last and the last two end, as far as the template's control tokens
+ * show that. */
 KEEL_API keel_status keel_chat_encode_with_marks(const keel_chat_template *chat_template,
                                                  const keel_chat *chat, int32_t **tokens,
                                                  size_t *count, int32_t **marks, size_t *mark_count,

@@ -13,9 +13,15 @@ TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|x|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant <think>let me see about that{% endif %}"
 )
+# As Qwen's does, it shows only the thoughts since the user's last message.
+AGENT_TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }} "
+    "{% if not messages[loop.index0:] | selectattr('role', 'eq', 'user') | list %}"
+    "{{ m.reasoning_content }}{% endif %}{{ m.content | trim }}<|x|>{% endfor %}<|turn|>assistant "
+)
 
 
-def write_hybrid(folder):
+def write_hybrid(folder, template=TEMPLATE):
     config = transformers.Qwen3_5TextConfig(
         vocab_size=VOCABULARY,
         hidden_size=32,
@@ -35,7 +41,7 @@ def write_hybrid(folder):
     torch.manual_seed(0)
     transformers.Qwen3_5ForCausalLM(config).save_pretrained(folder)
     write_tokenizer(folder)
-    settings = {"eos_token": "</s>", "chat_template": TEMPLATE}
+    settings = {"eos_token": "</s>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
@@ -66,3 +72,17 @@ def test_reuse_reaches_the_last_unchanged_message(build, tmp_path):
         ends = [0] + [place + 1 for place, token in enumerate(prompt) if token == ID["<|x|>"]]
         cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
         assert cached == ends[shared] // PAGE * PAGE
+
+
+def test_the_question_after_a_loop_of_tool_calls_reuses_the_chat_before_it(build, tmp_path):
+    write_hybrid(tmp_path, AGENT_TEMPLATE)
+    requests = [chat("be brief. " * 5, "a document " * 20, "noted", " fix it ")]
+    step = [
+        {"role": "assistant", "content": "reading", "reasoning_content": "let me see " * 3},
+        {"role": "tool", "content": "try to fix it once more " * 2},
+    ]
+    for messages in [*[step] * 8, [step[0], {"role": "user", "content": "thanks"}]]:
+        requests.append(requests[-1] | {"messages": requests[-1]["messages"] + messages})
+    last = batch(build, tmp_path, requests, "--max-num-seqs=1", "--num-state-slots=12")[-1]
+    ends = [i + 1 for i, token in enumerate(last["prompt_token_ids"]) if token == ID["<|x|>"]]
+    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == ends[3] // PAGE * PAGE

@@ -154,6 +154,14 @@ static bool has_role(kl_run *run, kl_value message, const char *role) {
     return is_text(member(run, message, "role"), role);
 }
 
+kl_string kl_messages_last_question(kl_run *run, kl_list messages) {
+    for (size_t i = messages.count; i--;) {
+        if (has_role(run, messages.items[i], "user"))
+            return kl_message_content(run, messages.items[i]);
+    }
+    return kl_string_of("");
+}
+
 bool kl_messages_have_late_system(kl_run *run, kl_list messages) {
     for (size_t i = 1; i < messages.count; i++) {
         if (has_role(run, messages.items[i], "system") &&

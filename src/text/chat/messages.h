@@ -13,6 +13,9 @@ kl_list kl_messages_normalize(kl_run *run, kl_list messages);
 kl_value kl_message_create(kl_run *run, const char *role, const char *content);
 kl_string kl_message_content(kl_run *run, kl_value message);
 
+/* The content of the user's last message, or an empty string. */
+kl_string kl_messages_last_question(kl_run *run, kl_list messages);
+
 /* Whether a system message follows a message of another role. */
 bool kl_messages_have_late_system(kl_run *run, kl_list messages);
 

@@ -28,7 +28,7 @@ typedef struct rendering {
     const kl_jinja *jinja;
     kl_dict variables;
     kl_string prompt;
-    size_t tail_bytes; /* of the prompt, after the last byte that the caller wrote */
+    kl_chat_tails tails;
 } rendering;
 
 /* Parses a field of the chat, which must hold `kind`. NULL and JSON's null give none. */
@@ -171,23 +171,18 @@ static void render_continuation(kl_run *run, rendering *job, kl_list messages) {
     if (trims) job->prompt = kl_string_strip(run, job->prompt, NULL, KL_RIGHT);
 }
 
-static size_t tail_bytes(kl_string prompt) {
-    size_t end = prompt.length;
-    while (prompt.origins && end && prompt.origins[end - 1] == KL_FROM_TEMPLATE) end--;
-    return prompt.length - end;
-}
-
 static void render_chat(kl_run *run, void *argument) {
     rendering *job = argument;
     set_variables(run, job);
     const kl_list messages = read_messages(run, job);
+    const kl_string question = kl_messages_last_question(run, messages);
     if (job->chat.continue_final_message) {
         render_continuation(run, job, messages);
     } else {
         render_messages(run, job, messages);
     }
     if (!job->prompt.length) job->prompt = kl_string_of("");
-    job->tail_bytes = tail_bytes(job->prompt);
+    job->tails = kl_find_chat_tails(run, job->prompt, question);
     if (job->chat.parse_control_tokens) job->prompt.origins = NULL;
 }
 
@@ -236,7 +231,7 @@ keel_status keel_chat_encode_with_marks(const keel_chat_template *chat_template,
     }
     kl_run_release(&run);
     if (status == KEEL_OK) {
-        *mark_count = kl_find_chat_marks(tokenizer, *tokens, *count, job.tail_bytes, *marks);
+        *mark_count = kl_find_chat_marks(tokenizer, *tokens, *count, job.tails, *marks);
     } else {
         free(*marks);
         *marks = NULL;
