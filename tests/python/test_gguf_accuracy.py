@@ -3,6 +3,7 @@ that they take. Run with -s to see the figures."""
 
 import json
 
+import gguf_checkpoints
 import gguf_convert
 import numpy as np
 import pytest
@@ -72,3 +73,13 @@ def test_peak_memory(build, smollm2_gguf, kind):
     print(f"{kind}: peak {peak / 1e6:.0f} MB for a file of {path.stat().st_size / 1e6:.0f} MB")
     # Well inside the promised 200 MB, so that a second copy of these small weights would show.
     assert peak <= path.stat().st_size + facts["kv_bytes"] + 80e6
+
+
+def test_peak_memory_of_wide_experts(build, tmp_path):
+    sizes = {"hidden_size": 4096, "num_experts": 16, "num_experts_per_tok": 16}
+    settings = gguf_checkpoints.SIZES | gguf_checkpoints.EXPERTS | sizes
+    config = transformers.AutoConfig.for_model("qwen3_moe", **settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    facts = json.loads(keel(build, "inspect", tmp_path, "--json").stdout)
+    line = json.dumps({"prompt": [1] * 512, "max_tokens": 1}) + "\n"
+    assert peak_memory(build, tmp_path, line, "--device=cpu") <= facts["total_bytes"] + 200e6

@@ -95,9 +95,12 @@ static const kl_backend_methods METHODS = {.submit = submit,
 
 /* Running streams wait for a whole step, so it has about the fewest rows that keep the kernels at
  * full speed. More threads want more, to cut into blocks, and so do experts, each of which sees
- * only some of the rows. */
+ * only some of the rows. A wide model takes fewer, to keep its buffers small. */
 static kl_device_defaults defaults_for(const kl_plan *plan, int32_t threads) {
-    const int32_t rows = plan->experts.count ? 512 : threads < 4 ? 128 : 256;
+    enum { FEWEST_ROWS = 64, MOST_BUFFER_BYTES = 130 * 1000 * 1000 };
+    const size_t row_bytes = kl_tuned_bytes_per_row(plan);
+    int32_t rows = plan->experts.count ? 512 : threads < 4 ? 128 : 256;
+    while (rows > FEWEST_ROWS && (size_t)rows * row_bytes > MOST_BUFFER_BYTES) rows /= 2;
     return (kl_device_defaults){.max_num_seqs = 32, .max_num_batched_tokens = rows};
 }
 

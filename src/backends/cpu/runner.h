@@ -57,6 +57,9 @@ typedef struct kl_cpu_runner {
 
 extern const kl_cpu_runner kl_reference_runner, kl_tuned_runner;
 
+/* What a kl_tuned_runner takes for each row that a step may have. */
+size_t kl_tuned_bytes_per_row(const kl_plan *plan);
+
 /* keel_engine_measure_limits, from the state of a kl_tuned_runner. */
 keel_status kl_tuned_measure_limits(const void *state, keel_limits *limits, keel_error *error);
 

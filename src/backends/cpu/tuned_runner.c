@@ -213,6 +213,14 @@ static size_t staged_per_row(const kl_plan *plan) {
     return most;
 }
 
+size_t kl_tuned_bytes_per_row(const kl_plan *plan) {
+    size_t floats = staged_per_row(plan);
+    for (int32_t buffer = 0; buffer < plan->buffer_count; buffer++) {
+        if (buffer != kl_plan_head(plan)->output) floats += stride_for(plan->buffer_widths[buffer]);
+    }
+    return floats * sizeof(float);
+}
+
 static void lay_out_buffers(kl_tuned *self, kl_arena *arena) {
     const kl_plan *plan = self->cpu->plan;
     const size_t rows = (size_t)self->cpu->max_rows, slots = (size_t)KL_MAX(1, plan->experts.used);
