@@ -71,6 +71,12 @@ static keel_status copy_path(const char *text, char **path, keel_error *error) {
     return *path ? KEEL_OK : HUB_FAIL_MEMORY(error);
 }
 
+/* A few repositories are named like GGUF files too, so the folder decides. */
+static bool is_missing_gguf(const hub_name *name) {
+    const char *extension = strrchr(name->model, '.');
+    return extension && strcasecmp(extension, ".gguf") == 0 && access(name->owner, F_OK) == 0;
+}
+
 static keel_status resolve(const char *model, hub_goal goal, char **path, keel_error *error) {
     *path = NULL;
     struct stat existing;
@@ -81,6 +87,7 @@ static keel_status resolve(const char *model, hub_goal goal, char **path, keel_e
     hub_name name;
     hub_cache cache;
     HUB_TRY(hub_parse_name(model, &name, error));
+    if (is_missing_gguf(&name)) return HUB_FAIL(error, "%.700s: no such file", model);
     HUB_TRY(hub_cache_locate(&name, &cache, error));
     hub_snapshot snapshot = {
         .cache = &cache, .quantization = name.quantization, .with_weights = goal != GET_TOKENIZER};

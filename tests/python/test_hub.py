@@ -589,6 +589,12 @@ def test_bad_name_is_refused_without_a_connection(user, hub, name, cause):
     assert list(user.home.iterdir()) == []
 
 
+def test_a_mistyped_gguf_file_is_not_looked_up(user, hub):
+    (user.home / "models").mkdir()
+    assert user.refusal("models/tyni.gguf").endswith("models/tyni.gguf: no such file")
+    assert hub.front.connections == 0
+
+
 def test_missing_model_may_be_a_mistyped_folder(user, hub):
     message = user.refusal("models/tyni")
     assert "models/tyni: no such folder or cached model, and 127.0.0.1 has no such" in message
