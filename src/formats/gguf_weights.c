@@ -85,6 +85,7 @@ static keel_status read_shape(kl_stored_tensor *stored, const entry *listed, kee
                        listed->name, side);
     }
     tensor->columns = (int32_t)listed->sides[0];
+    stored->matrices = (int32_t)listed->sides[2];
     if (tensor->columns % kl_dtype_block(tensor->dtype)) {
         return KL_FAIL(error, KEEL_BAD_FILE,
                        "tensor %s has rows of %d weights, but %s comes in blocks of %d",

@@ -1,11 +1,13 @@
 /* One file: a 64-bit little-endian length, a JSON header of that length, and then the tensors'
  * bytes, with no gap or overlap. */
 #include "formats/safetensors.h"
-#include "json/json.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+
+#include "base/sizes.h"
+#include "json/json.h"
 
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100 * 1000 * 1000 };
 
@@ -74,6 +76,7 @@ static void set_sides(kl_stored_tensor *stored, const json_t *shape) {
     if (rows > INT32_MAX || columns > INT32_MAX) return;
     stored->tensor.rows = (int32_t)rows;
     stored->tensor.columns = (int32_t)columns;
+    stored->matrices = (int32_t)KL_MIN(json_integer_value(json_array_get(shape, 0)), INT32_MAX);
 }
 
 static keel_status read_entry(kl_stored_tensor *stored, json_t *entry, payload rest,

@@ -17,7 +17,8 @@ typedef struct kl_stored_tensor {
     kl_tensor tensor;
     char type[16]; /* as the file spells it */
     size_t rank;
-    size_t bytes; /* from `tensor.data` on, all inside the file */
+    int32_t matrices; /* with a `rank` of 3, the outermost side */
+    size_t bytes;     /* from `tensor.data` on, all inside the file */
     const kl_weights_file *file;
     bool used;     /* set by whoever binds it */
     bool is_extra; /* in a GGUF model, of a vision encoder or of layers that draft tokens */

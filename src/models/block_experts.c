@@ -18,6 +18,12 @@ static void slice_stack(kl_tensor *experts, kl_builder *builder, const char *sta
     const int32_t count = builder->plan->experts.count;
     const kl_tensor *whole =
         kl_bind_rows(builder, EXPERTS, stack, count * places * wanted.rows, wanted.columns);
+    const kl_stored_tensor *stored = kl_builder_find(builder, EXPERTS, stack);
+    if (whole && stored->rank == 3 && stored->matrices != count) {
+        builder->status = KL_FAIL(builder->error, KEEL_BAD_FILE,
+                                  "%s: tensor %s stacks %d matrices, but there are %d experts",
+                                  stored->file->path.text, whole->name, stored->matrices, count);
+    }
     for (int32_t i = 0; whole && i < count; i++) {
         experts[i] = *whole;
         experts[i].rows = wanted.rows;

@@ -57,9 +57,9 @@ static keel_status set_extras_aside(kl_config *config, const kl_fields *fields,
     return KEEL_OK;
 }
 
-static bool layer_has(const kl_weights *weights, int32_t layer, const char *module) {
+static bool layer_has(const kl_weights *weights, int32_t layer, const char *tensor) {
     char name[64];
-    snprintf(name, sizeof name, "blk.%d.%s.weight", layer, module);
+    snprintf(name, sizeof name, "blk.%d.%s", layer, tensor);
     return kl_weights_find(weights, name);
 }
 
@@ -68,7 +68,7 @@ static bool find_recurrent_layers(kl_config *config, const kl_weights *weights) 
     bool any = false;
     for (int32_t i = 0; i < config->layers; i++) {
         config->recurrent_layers[i] =
-            layer_has(weights, i, "attn_qkv") || layer_has(weights, i, "ssm_out");
+            layer_has(weights, i, "attn_qkv.weight") || layer_has(weights, i, "ssm_out.weight");
         any = any || config->recurrent_layers[i];
     }
     return any;
@@ -110,7 +110,7 @@ static keel_status read_experts(kl_config *config, const kl_fields *fields,
     KL_TRY(require_sizes(fields, sizes, KL_COUNT(sizes)));
     if (shape->has_shared) KL_TRY(require_sizes(fields, &shared, 1));
     for (int32_t i = 0; i < config->layers; i++)
-        config->dense_layers[i] = layer_has(weights, i, "ffn_down");
+        config->dense_layers[i] = layer_has(weights, i, "ffn_down.weight");
     return kl_field_bool(fields, "expert_weights_norm", &shape->normalizes);
 }
 
@@ -140,8 +140,11 @@ static keel_status read_from_tensors(kl_config *config, const kl_fields *fields,
                        config->vocabulary_size, KL_MAX_VOCABULARY);
     }
     config->tied_head = !kl_weights_find(weights, "output.weight");
-    config->attention_bias = kl_weights_find(weights, "blk.0.attn_q.bias");
-    config->mlp_bias = kl_weights_find(weights, "blk.0.ffn_up.bias");
+    config->attention_bias = config->mlp_bias = false;
+    for (int32_t i = 0; i < config->layers; i++) {
+        config->attention_bias |= layer_has(weights, i, "attn_q.bias");
+        config->mlp_bias |= layer_has(weights, i, "ffn_up.bias");
+    }
     return KEEL_OK;
 }
 

@@ -41,6 +41,7 @@ CASES = {
     "qwen35": ("qwen3_5_text", HYBRID),
     "qwen35-moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
     "qwen35-all-full": ("qwen3_5_text", HYBRID | {"layer_types": ["full_attention"] * 2}),
+    "qwen35-biased": ("qwen3_5_text", HYBRID | {"attention_bias": True}),
     "qwen35-unrotated": ("qwen3_5_text", HYBRID | {"rope_parameters": UNROTATED}),
     # K-quants need rows of 256.
     "wide": ("llama", {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}),

@@ -55,9 +55,9 @@ def test_a_gguf_gives_the_logits_of_its_safetensors(build, shelf, name):
         assert ours.tolist() == theirs.tolist()
 
 
-# llama.cpp aborts on a hybrid with no recurrent layer.
+# llama.cpp aborts on a hybrid with no recurrent layer, and has no place for a hybrid's biases.
 @pytest.mark.parametrize(
-    "name", slow_but(["llama", "qwen35-moe"], CASES.keys() - {"qwen35-all-full"})
+    "name", slow_but(["llama", "qwen35-moe"], CASES.keys() - {"qwen35-all-full", "qwen35-biased"})
 )
 def test_llama_cpp_reads_the_same_model_in_each_file(build, shelf, llama_cpp, name):
     model = shelf.tiny_gguf(name, "F32")
