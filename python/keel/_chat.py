@@ -1,7 +1,8 @@
 """From messages to a prompt, and from a reply's text to a message."""
 
 import ctypes
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, byref, c_int32, c_size_t, c_void_p, sizeof, string_at
 from typing import Any
 
@@ -31,6 +32,9 @@ class ChatEncoder:
             raise InvalidArgumentError("tool_choice must be auto, none or required", "tool_choice")
 
         continues = options.get("continue_final_message", False)
+        if continues and "json_schema" in options:
+            message = "json_schema does not go with continue_final_message: it would start anew"
+            raise InvalidArgumentError(message, "json_schema")
         self.chat = _c.Chat(size=sizeof(_c.Chat))
         assign(
             self.chat,
@@ -82,7 +86,23 @@ def split_reply(reply_format: c_void_p, text: bytes, cut: bool) -> list[tuple[in
     return pieces
 
 
-def parse_message(reply_format: c_void_p, text: bytes, cut: bool) -> dict[str, Any]:
+def call_ids(prompt: Sequence[int], seed: int, choice: int) -> Iterator[str]:
+    """The ids that the server gives a reply's calls: they replay, and differ between turns."""
+
+    def chain(so_far: int, value: int) -> int:
+        return (so_far * 0x9E3779B97F4A7C15 + value) % 2**64
+
+    state = chain(seed + 1, choice)
+    for token in prompt:
+        state = chain(state, token)
+        state ^= state >> 32
+    for index in itertools.count():
+        yield f"call_{chain(state, index):016x}"
+
+
+def parse_message(
+    reply_format: c_void_p, text: bytes, cut: bool, ids: Iterator[str]
+) -> dict[str, Any]:
     reasoning, content = bytearray(), bytearray()
     calls: list[tuple[bytes, bytearray]] = []
     for kind, piece in split_reply(reply_format, text, cut):
@@ -98,8 +118,8 @@ def parse_message(reply_format: c_void_p, text: bytes, cut: bool) -> dict[str, A
     message: dict[str, Any] = {"role": "assistant", "content": content.decode()}
     if reasoning:
         message["reasoning_content"] = reasoning.decode()
-    for index, (name, arguments) in enumerate(calls):
+    for name, arguments in calls:
         function = {"name": name.decode(), "arguments": arguments.decode()}
-        call = {"id": f"call_{index}", "type": "function", "function": function}
+        call = {"id": next(ids), "type": "function", "function": function}
         message.setdefault("tool_calls", []).append(call)
     return message

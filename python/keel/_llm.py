@@ -103,7 +103,7 @@ class LLM:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text; by default those that `generate` would give it."""
         flags = _c.ENCODE_ADD_SPECIAL if add_special_tokens else 0
-        data, encode = str.encode(text), _c.library().keel_tokenizer_encode
+        data, encode = _options.utf8(text), _c.library().keel_tokenizer_encode
         with self._engine.in_use():
             return _c.call_for_tokens(encode, self._tokenizer(), data, len(data), flags)
 

@@ -78,12 +78,20 @@ def to_json(value: object) -> str | None:
     return None if value is None else json.dumps(value, default=convert)
 
 
+def utf8(text: str) -> bytes:
+    """Half a surrogate pair becomes U+FFFD, as it does in a request."""
+    try:
+        return str.encode(text)
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").encode()
+
+
 def c_string(name: str, text: object) -> bytes:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string, not {text!r}")
     if "\0" in text:
         raise InvalidArgumentError(f"{name} must not hold a NUL", name)
-    return text.encode()
+    return utf8(text)
 
 
 def token_list(name: str, tokens: Any, limit: int = 2**31) -> list[int]:
@@ -127,6 +135,16 @@ def for_each(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
+def choice_list(choice: Any) -> list[str]:
+    texts = plain(choice)
+    is_list = isinstance(texts, Sequence) and not isinstance(texts, str)
+    if not is_list or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"choice must be a list of strings, not {choice!r}")
+    if not texts:
+        raise InvalidArgumentError("choice must hold at least one string", "choice")
+    return list(texts)
+
+
 def grammar_part(options: Mapping[str, Any]) -> str | None:
     """The format of the text, as a part of KEEL_GRAMMAR_PARTS."""
     kinds = {"json_schema": "json", "regex": "regex", "choice": "choice"}
@@ -135,7 +153,8 @@ def grammar_part(options: Mapping[str, Any]) -> str | None:
         raise InvalidArgumentError(f"{names[1]} does not go with {names[0]}", names[1])
     if not names:
         return None
-    part = {kinds[names[0]]: options[names[0]]}
+    value = options[names[0]]
+    part = {kinds[names[0]]: choice_list(value) if "choice" in options else value}
     return to_json(part | {"name": "json_schema"} if "json" in part else part)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keel import _c
-from keel._chat import parse_message
+from keel._chat import call_ids, parse_message
 from keel._options import c_array
 from keel._results import Choice, Generation, Scores
 
@@ -103,8 +103,12 @@ class Request:
             text=tape.text.decode(),
             finish_reason="stop" if stopped else "length",
             stop_reason=event.stop_string.decode() if event.stop_string else stop_token,
-            message=parse_message(self.format, bytes(tape.text), cut) if self.format else None,
+            message=self.message(event.choice, bytes(tape.text), cut) if self.format else None,
         )
+
+    def message(self, choice: int, text: bytes, cut: bool) -> dict[str, Any]:
+        seed = self.seed if self.options.temperature else 0  # nothing greedy depends on it
+        return parse_message(self.format, text, cut, call_ids(self.tokens, seed, choice))
 
     def generation(self) -> Generation:
         return Generation(

@@ -88,6 +88,7 @@ def test_chats_equal_those_of_keel_batch(build, tmp_path, kind):
     late_system = [*user("hi <|x|>"), {"role": "system", "content": "Be brief."}, *user("go")]
     cases = [
         says("reads", tools=tools),
+        says("reads", tools=tools, temperature=0.5, seed=2**64 - 1),
         says("poem", tools=tools, max_tokens=18),
         says("reads", tools=tools, tool_choice="none"),
         says("answer", tools=tools, tool_choice="required"),
@@ -109,14 +110,29 @@ def test_chats_equal_those_of_keel_batch(build, tmp_path, kind):
         for name in ["content", "reasoning_content"]:
             assert ours.message.get(name, "") == (theirs["message"].get(name) or "")
         assert calls_in(ours.message) == calls_in(theirs["message"])
-    assert [json.loads(each["arguments"]) for each in calls_in(results[0].choices[0].message)] == [
-        {"path": "a.txt"},
-        {"path": "b.txt"},
-    ]
+    reads = [call["function"]["arguments"] for call in calls_in(results[0].choices[0].message)]
+    assert list(map(json.loads, reads)) == [{"path": "a.txt"}, {"path": "b.txt"}]
 
 
 def calls_in(message):
-    return [call["function"] for call in message.get("tool_calls") or []]
+    return message.get("tool_calls") or []
+
+
+def test_the_ids_of_calls_differ_between_turns_and_choices(tmp_path):
+    model = agent_models.AgentModel(tmp_path, "json")
+    options = {"temperature": 0, "logit_bias": {model.chains["reads"][0]: 20}, "n": 2}
+    options["tools"] = agent_models.chat_tools(agent_models.READ)
+    with keel.LLM(tmp_path, threads=1) as llm:
+        first = llm.chat(user("go"), **options).choices
+        second = llm.chat([*user("go"), first[0].message, *user("again")], **options).choices
+    assert len({call["id"] for each in first + second for call in calls_in(each.message)}) == 8
+
+
+def test_half_a_surrogate_pair_is_replaced(llm):
+    assert llm.encode("a\ud83eb\ud83e\udd8a\udd8a") == llm.encode("a\ufffdb\U0001f98a\ufffd")
+    options = {"max_tokens": 2, "seed": 1}
+    replaced = llm.generate("a\ufffd", stop="\ufffd", **options)
+    assert llm.generate("a\ud83e", stop="\ud83e", **options) == replaced
 
 
 def test_logits_are_the_rows_that_predicted_each_token(scripted):
@@ -222,6 +238,8 @@ def test_results_are_frozen_and_equal_only_in_every_bit(llm):
         ("generate", "a", {"stop_token_ids": [2**32]}, "stop_token_ids"),
         ("generate", "a", {"logit_bias": {8: 101}}, "logit_bias"),
         ("generate", "a", {"regex": "a", "choice": ["a"]}, "choice"),
+        ("generate", "a", {"choice": []}, "choice"),
+        ("chat", user("{"), {"json_schema": {}, "continue_final_message": True}, "json_schema"),
         ("chat", [{"content": "no role"}], {}, "messages"),
         ("chat", [user("hi"), None], {}, "messages"),
         ("chat", user("hi"), {"tool_choice": "any"}, "tool_choice"),
@@ -247,6 +265,8 @@ def test_a_bad_value_is_refused_by_name(llm, method, given, options, field):
         ("generate", "a", {"seed": "12"}, "seed cannot be '12'"),
         ("generate", "a", {"logit_bias": {"8": 1}}, "token ids, as integers"),
         ("generate", "a", {"logit_bias": {8: "1"}}, "to numbers"),
+        ("generate", "a", {"choice": "abc"}, "choice must be a list of strings"),
+        ("generate", "a", {"choice": ["a", 1]}, "choice must be a list of strings"),
         ("generate", b"abcd", {}, "bytes"),
         ("generate", [8, 9.0], {}, "list of token ids"),
         ("generate", user("hi"), {}, "list of token ids"),
