@@ -53,18 +53,18 @@ static void rename_param(const openai_call *call, openai_error *error) {
 
 static bool read_body(openai_call *call, json_t *body, openai_error *error) {
     if (call->route != OPENAI_RESPONSES && call->route != OPENAI_MESSAGES)
-        return request_parse(&call->request, call->service, call->route, body, error);
+        return request_read(&call->request, call->service, call->route, body, error);
     translation *translated = &call->translation;
     const bool valid =
         translate(translated, call->route, body, error) &&
-        request_parse(&call->request, call->service, OPENAI_CHAT, translated->chat, error);
+        request_read(&call->request, call->service, OPENAI_CHAT, translated->chat, error);
     json_decref(translated->chat);
     translated->chat = translated->messages = NULL;
     return valid;
 }
 
-openai_call *openai_call_create(const openai_service *service, openai_route route, json_t *body,
-                                openai_error *error) {
+openai_call *openai_call_read(const openai_service *service, openai_route route, json_t *body,
+                              openai_error *error) {
     openai_call *call = calloc(1, sizeof *call);
     if (!call) {
         fail_for_memory(error);
@@ -74,6 +74,24 @@ openai_call *openai_call_create(const openai_service *service, openai_route rout
     call->route = route;
     if (read_body(call, body, error) && prepare_reply(call, error)) return call;
     rename_param(call, error);
+    openai_call_destroy(call);
+    return NULL;
+}
+
+bool openai_call_may_compile_slowly(const openai_call *call) {
+    return call->request.shape.tools || call->request.shape.answer;
+}
+
+bool openai_call_compile(openai_call *call, openai_error *error) {
+    if (compile_reply_shape(&call->request, call->service->model, error)) return true;
+    rename_param(call, error);
+    return false;
+}
+
+openai_call *openai_call_create(const openai_service *service, openai_route route, json_t *body,
+                                openai_error *error) {
+    openai_call *call = openai_call_read(service, route, body, error);
+    if (!call || openai_call_compile(call, error)) return call;
     openai_call_destroy(call);
     return NULL;
 }

@@ -135,9 +135,17 @@ bool is_word(const json_t *value, const char *word);
 
 typedef struct openai_call openai_call;
 
-/* Checks a body and tokenizes its prompts; NULL on failure. `body` need not outlive this. */
+/* Checks a body, tokenizes its prompts and compiles its grammar; NULL on failure. `body` need not
+ * outlive this. */
 openai_call *openai_call_create(const openai_service *service, openai_route route, json_t *body,
                                 openai_error *error);
+
+/* The same in two steps, for a caller that keeps slow compilations away from its other work. A call
+ * that fails to compile can only be destroyed. */
+openai_call *openai_call_read(const openai_service *service, openai_route route, json_t *body,
+                              openai_error *error);
+bool openai_call_may_compile_slowly(const openai_call *call);
+bool openai_call_compile(openai_call *call, openai_error *error);
 
 /* Cancels what still runs. Accepts NULL. */
 void openai_call_destroy(openai_call *call);

@@ -97,6 +97,18 @@ static bool read_answer_format(answer_format *answer, const json_t *body, openai
     return true;
 }
 
+static bool read_answer(request *parsed, const json_t *body, openai_error *error) {
+    answer_format answer = {0};
+    bool valid = read_answer_format(&answer, body, error);
+    if (valid && answer.part) {
+        parsed->shape.answer = kl_json_print(answer.part, JSON_COMPACT);
+        parsed->shape.answer_param = answer.param;
+        valid = parsed->shape.answer || fail_for_memory(error);
+    }
+    json_decref(answer.part);
+    return valid;
+}
+
 /* ---- Tools ---- */
 
 static bool allow_tool(buffer *names, const json_t *tool, openai_error *error) {
@@ -104,13 +116,15 @@ static bool allow_tool(buffer *names, const json_t *tool, openai_error *error) {
     if (!name)
         return refuse(error, "tool_choice",
                       "none, auto, required, or an object that names functions");
-    buffer_append(names, &name, sizeof name);
-    return !names->failed || fail_for_memory(error);
+    char *copy = strdup(name);
+    if (copy) buffer_append(names, &copy, sizeof copy);
+    if (copy && !names->failed) return true;
+    free(copy);
+    return fail_for_memory(error);
 }
 
-/* The names in `allowed` point into `choice`. */
-static bool read_tool_choice(keel_reply_options *options, buffer *allowed, const json_t *choice,
-                             openai_error *error) {
+static bool read_tool_choice(request *parsed, const json_t *choice, openai_error *error) {
+    buffer *allowed = &parsed->shape.allowed_tools;
     if (is_word(given_field(choice, "type"), "allowed_tools")) {
         const json_t *subset = given_field(choice, "allowed_tools"),
                      *tools = given_field(subset, "tools");
@@ -122,81 +136,94 @@ static bool read_tool_choice(keel_reply_options *options, buffer *allowed, const
         choice = given_field(subset, "mode");
     }
     if (is_empty_value(choice) || is_word(choice, "auto")) return true;
-    options->tool_choice =
+    parsed->shape.tool_choice =
         is_word(choice, "none") ? KEEL_TOOL_CHOICE_NONE : KEEL_TOOL_CHOICE_REQUIRED;
     if (is_word(choice, "none") || is_word(choice, "required")) return true;
-    options->single_call = true;
+    parsed->single_call = true;
     return allow_tool(allowed, choice, error);
+}
+
+static bool read_tools(request *parsed, const json_t *body, openai_error *error) {
+    const json_t *tools = given_field(body, "tools");
+    if (!is_empty_value(tools)) {
+        parsed->shape.tools = kl_json_print(tools, JSON_COMPACT | JSON_ENCODE_ANY);
+        if (!parsed->shape.tools) return fail_for_memory(error);
+    }
+    return read_tool_choice(parsed, given_field(body, "tool_choice"), error);
+}
+
+static size_t allowed_tool_count(const reply_shape *shape) {
+    return shape->allowed_tools.length / sizeof(char *);
 }
 
 /* ---- The whole ---- */
 
-static bool fail_for_shape(openai_error *error, const keel_error *cause,
-                           const answer_format *answer) {
+bool read_reply_shape(request *parsed, const json_t *body, openai_error *error) {
+    return read_answer(parsed, body, error) &&
+           (parsed->route != OPENAI_CHAT || read_tools(parsed, body, error));
+}
+
+static bool fail_for_shape(openai_error *error, const keel_error *cause, const reply_shape *shape) {
     const bool about_tools =
-        !answer->param || strncmp(cause->message, "tools", strlen("tools")) == 0;
+        !shape->answer || strncmp(cause->message, "tools", strlen("tools")) == 0;
     const char *param = strcmp(cause->field, "tool_choice") == 0 ? cause->field
                         : about_tools                            ? "tools"
-                                                                 : answer->param;
+                                                                 : shape->answer_param;
     return fail_from_library(error, cause, param);
 }
 
-static bool shape_chat(request *parsed, keel_model *model, const json_t *body, const char *part,
-                       const answer_format *answer, openai_error *error) {
-    const json_t *tools = given_field(body, "tools");
+static bool shape_chat(request *parsed, keel_model *model, openai_error *error) {
+    const reply_shape *shape = &parsed->shape;
     const buffer *ids = &parsed->prompts[0].ids;
-    char *tools_text =
-        is_empty_value(tools) ? NULL : kl_json_print(tools, JSON_COMPACT | JSON_ENCODE_ANY);
-    keel_reply_options options = {.size = sizeof options,
-                                  .prompt = ids_in(ids),
-                                  .prompt_count = id_count(ids),
-                                  .tools = tools_text,
-                                  .answer = part,
-                                  .single_call = parsed->single_call,
-                                  .keep_reasoning_in_content = parsed->keep_reasoning_in_content,
-                                  .limit_thinking = parsed->thinking_budget >= 0,
-                                  .thinking_budget = parsed->thinking_budget};
-    buffer allowed = {0};
-    bool valid = (tools_text || is_empty_value(tools) || fail_for_memory(error)) &&
-                 read_tool_choice(&options, &allowed, given_field(body, "tool_choice"), error);
-    options.allowed_tools = (const char *const *)allowed.data;
-    options.allowed_tool_count = allowed.length / sizeof(const char *);
+    const keel_reply_options options = {
+        .size = sizeof options,
+        .prompt = ids_in(ids),
+        .prompt_count = id_count(ids),
+        .tools = shape->tools,
+        .allowed_tools = (const char *const *)shape->allowed_tools.data,
+        .allowed_tool_count = allowed_tool_count(shape),
+        .answer = shape->answer,
+        .tool_choice = shape->tool_choice,
+        .single_call = parsed->single_call,
+        .keep_reasoning_in_content = parsed->keep_reasoning_in_content,
+        .limit_thinking = parsed->thinking_budget >= 0,
+        .thinking_budget = parsed->thinking_budget,
+    };
     const keel_chat_template *chat_template;
     keel_error cause;
-    if (valid && (keel_model_get_chat_template(model, &chat_template, &cause) ||
-                  keel_reply_format_create(chat_template, &options, &parsed->format, &cause))) {
-        valid = fail_for_shape(error, &cause, answer);
-    }
+    if (keel_model_get_chat_template(model, &chat_template, &cause) ||
+        keel_reply_format_create(chat_template, &options, &parsed->format, &cause))
+        return fail_for_shape(error, &cause, shape);
     parsed->options.reply_format = parsed->format;
-    buffer_free(&allowed);
-    free(tools_text);
-    return valid;
+    return true;
 }
 
-static bool shape_completion(request *parsed, const char *part, const answer_format *answer,
-                             openai_error *error) {
-    if (!part) return true;
+static bool shape_completion(request *parsed, openai_error *error) {
+    const reply_shape *shape = &parsed->shape;
+    if (!shape->answer) return true;
     if (!parsed->tokenizer)
-        return openai_fail(error, OPENAI_INVALID_VALUE, answer->param,
+        return openai_fail(error, OPENAI_INVALID_VALUE, shape->answer_param,
                            "this model has no tokenizer, so there is no text to give a format");
     keel_error cause;
-    if (keel_grammar_compile(parsed->tokenizer, KEEL_GRAMMAR_PARTS, part, strlen(part),
-                             &parsed->grammar, &cause))
-        return fail_for_shape(error, &cause, answer);
+    if (keel_grammar_compile(parsed->tokenizer, KEEL_GRAMMAR_PARTS, shape->answer,
+                             strlen(shape->answer), &parsed->grammar, &cause))
+        return fail_for_shape(error, &cause, shape);
     parsed->options.grammar = parsed->grammar;
     return true;
 }
 
-bool read_reply_shape(request *parsed, keel_model *model, const json_t *body, openai_error *error) {
-    answer_format answer = {0};
-    bool valid = read_answer_format(&answer, body, error);
-    char *part = valid && answer.part ? kl_json_print(answer.part, JSON_COMPACT) : NULL;
-    if (valid && answer.part && !part) valid = fail_for_memory(error);
-    if (valid) {
-        valid = parsed->route == OPENAI_CHAT ? shape_chat(parsed, model, body, part, &answer, error)
-                                             : shape_completion(parsed, part, &answer, error);
-    }
-    free(part);
-    json_decref(answer.part);
+bool compile_reply_shape(request *parsed, keel_model *model, openai_error *error) {
+    const bool valid = parsed->route == OPENAI_CHAT ? shape_chat(parsed, model, error)
+                                                    : shape_completion(parsed, error);
+    reply_shape_free(&parsed->shape);
     return valid;
+}
+
+void reply_shape_free(reply_shape *shape) {
+    char **names = (char **)shape->allowed_tools.data;
+    for (size_t i = 0; i < allowed_tool_count(shape); i++) free(names[i]);
+    buffer_free(&shape->allowed_tools);
+    free(shape->tools);
+    free(shape->answer);
+    *shape = (reply_shape){0};
 }

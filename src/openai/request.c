@@ -156,15 +156,22 @@ static bool narrow_to_choice(request *parsed, openai_error *error) {
     return true;
 }
 
-bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
-                   openai_error *error) {
+bool request_read(request *parsed, const openai_service *service, openai_route route, json_t *body,
+                  openai_error *error) {
     parsed->context = (size_t)keel_engine_get_info(service->engine)->max_model_len;
     return request_parse_prompts(parsed, service, route, body, error) &&
            check_resumption(parsed, service, body, error) && narrow_to_choice(parsed, error) &&
-           (route == OPENAI_EMBEDDINGS || read_reply_shape(parsed, service->model, body, error));
+           (route == OPENAI_EMBEDDINGS || read_reply_shape(parsed, body, error));
+}
+
+bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
+                   openai_error *error) {
+    return request_read(parsed, service, route, body, error) &&
+           compile_reply_shape(parsed, service->model, error);
 }
 
 void request_free(request *parsed) {
+    reply_shape_free(&parsed->shape);
     keel_reply_format_destroy(parsed->format);
     keel_grammar_release(parsed->grammar);
     for (size_t i = 0; i < parsed->prompt_count; i++) free_prompt(&parsed->prompts[i]);

@@ -13,6 +13,14 @@ typedef struct request_prompt {
     bool negative_seed; /* how the request spelled it */
 } request_prompt;
 
+/* What a reply may be, from when it is read until it is compiled. */
+typedef struct reply_shape {
+    char *tools, *answer;     /* JSON as in keel_reply_options, or NULL */
+    const char *answer_param; /* the field that asked for `answer` */
+    keel_tool_choice tool_choice;
+    buffer allowed_tools; /* char *, each allocated */
+} reply_shape;
+
 typedef struct request {
     openai_route route;              /* never one that is translated */
     const keel_tokenizer *tokenizer; /* NULL if the model has none */
@@ -26,6 +34,7 @@ typedef struct request {
     buffer stop_text, stops, stop_ids, biases, cache_salt, resumed_ids;
     int32_t choice_index; /* of the one choice that is wanted, or -1 for all */
 
+    reply_shape shape;
     keel_reply_format *format; /* of a chat */
     keel_grammar *grammar;     /* of a completion */
     int32_t thinking_budget;   /* or -1 */
@@ -44,6 +53,10 @@ typedef struct request {
 bool request_parse(request *parsed, const openai_service *service, openai_route route, json_t *body,
                    openai_error *error);
 
+/* All of that but compile_reply_shape, which no longer needs the body. */
+bool request_read(request *parsed, const openai_service *service, openai_route route, json_t *body,
+                  openai_error *error);
+
 /* Only as much of that as gives the prompts. `context` may have been set. */
 bool request_parse_prompts(request *parsed, const openai_service *service, openai_route route,
                            json_t *body, openai_error *error);
@@ -53,8 +66,10 @@ void request_free(request *parsed);
  * reply may be. */
 bool read_fields(request *parsed, json_t *body, openai_error *error);
 bool read_prompts(request *parsed, keel_model *model, const json_t *body, openai_error *error);
+bool read_reply_shape(request *parsed, const json_t *body, openai_error *error);
+bool compile_reply_shape(request *parsed, keel_model *model, openai_error *error);
 
-bool read_reply_shape(request *parsed, keel_model *model, const json_t *body, openai_error *error);
+void reply_shape_free(reply_shape *shape);
 
 /* The field that holds the prompts. */
 const char *prompt_field(const request *parsed);

@@ -68,10 +68,9 @@ static void notify(void *news) {
     event_active(news, 0, 0);
 }
 
-static bool begin(task *base, json_t *body, openai_error *error) {
+static bool compile_and_submit(task *base, openai_error *error) {
     generation *self = (generation *)base;
-    self->call = openai_call_create(base->server->service, self->route, body, error);
-    if (!self->call) return false;
+    if (!openai_call_compile(self->call, error)) return false;
     const char *warning = openai_call_warning(self->call);
     if (warning) base->server->options->report("%s: %s", openai_call_id(self->call), warning);
     size_t choices = openai_call_choice_count(self->call);
@@ -80,6 +79,15 @@ static bool begin(task *base, json_t *body, openai_error *error) {
     openai_call_observe(self->call, observe, self);
     return (choices == 1 || take_places(self, choices, error)) &&
            openai_call_submit(self->call, notify, self->news, error);
+}
+
+static bool begin(task *base, json_t *body, openai_error *error) {
+    generation *self = (generation *)base;
+    self->call = openai_call_read(base->server->service, self->route, body, error);
+    if (!self->call) return false;
+    if (!openai_call_may_compile_slowly(self->call)) return compile_and_submit(base, error);
+    base->compile = compile_and_submit;
+    return true;
 }
 
 static void clean_up(task *base) {

@@ -95,9 +95,11 @@ static bool start(lifecycle *life) {
         route_write_error,
     };
     state->http = http_server_create(state->base, state->listening->socket, &settings);
-    state->readers = workers_start();
-    state->writers = workers_start();
-    return state->http && state->readers && state->writers && start_events(life);
+    state->readers = workers_start(FEWEST_WORKERS);
+    state->writers = workers_start(FEWEST_WORKERS);
+    state->compilers = workers_start(MOST_WORKERS); /* so that cheap grammars pass costly ones */
+    return state->http && state->readers && state->writers && state->compilers &&
+           start_events(life);
 }
 
 static void stop(lifecycle *life) {
@@ -109,6 +111,7 @@ static void stop(lifecycle *life) {
     if (state->http) http_server_close(state->http);
     workers_stop(state->readers);
     workers_stop(state->writers);
+    workers_stop(state->compilers);
     /* The tasks that workers had are freed as they come back. */
     while (!LIST_EMPTY(&state->tasks)) event_base_loop(state->base, EVLOOP_NONBLOCK);
     http_server_destroy(state->http);

@@ -19,6 +19,7 @@ typedef struct server {
     struct event_base *base;
     http_server *http;
     workers *readers, *writers; /* apart, so that new requests never hold up running ones */
+    workers *compilers;         /* of grammars, whose cost no size of a body foretells */
     LIST_HEAD(, task) tasks;
     atomic_size_t sequences; /* of the calls that have been let in */
     health health;

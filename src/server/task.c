@@ -27,9 +27,27 @@ static void on_flushed(void *argument) {
     if (!self->away) self->kind->resume(self);
 }
 
+static void hand_over(task *self, workers *pool, void (*work)(void *self), size_t bytes) {
+    self->away = true;
+    self->job.work = work;
+    self->job.argument = self;
+    workers_submit(pool, &self->job, bytes);
+}
+
+static void run_compilation(void *argument) {
+    task *self = argument;
+    self->failed = self->abandoned || !self->compile(self, &self->error);
+    self->compile = NULL;
+}
+
 static void on_handed_back(evutil_socket_t socket, short events, void *argument) {
     (void)socket, (void)events;
     task *self = argument;
+    if (self->compile && self->connection) {
+        /* The body still counts as held, since the call keeps the grammar's part of it. */
+        hand_over(self, self->server->compilers, run_compilation, self->body_length);
+        return;
+    }
     self->away = false;
     http_release_body(self->server->http, self->body_length);
     self->body_length = 0;
@@ -58,13 +76,6 @@ task *task_create(server *owner, http_connection *connection, const task_kind *k
     LIST_INSERT_HEAD(&owner->tasks, self, link);
     http_watch(connection, (http_watcher){self, on_hang_up, on_flushed});
     return self;
-}
-
-static void hand_over(task *self, workers *pool, void (*work)(void *self), size_t bytes) {
-    self->away = true;
-    self->job.work = work;
-    self->job.argument = self;
-    workers_submit(pool, &self->job, bytes);
 }
 
 void task_send_away(task *self, void (*work)(void *self), size_t bytes) {

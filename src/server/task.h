@@ -32,6 +32,8 @@ struct task {
     job job;
     buffer body;
     size_t body_length;
+    /* `begin` may set this to the rest of its work, which then runs on a compiler's thread. */
+    bool (*compile)(task *self, openai_error *error);
     bool failed;
     openai_error error;
     LIST_ENTRY(task) link;

@@ -15,11 +15,14 @@ typedef struct job {
 
 typedef struct workers workers;
 
-/* NULL if there is no memory or no thread. */
-workers *workers_start(void);
+enum { FEWEST_WORKERS = 2, MOST_WORKERS = 16 };
+
+/* Small jobs and large ones each start with FEWEST_WORKERS threads, and get another, up to
+ * `thread_limit`, whenever one would have to wait. NULL if there is no memory or no thread. */
+workers *workers_start(int thread_limit);
 
 /* Large jobs have threads of their own, so a small one never waits for them. `bytes` is about how
- * much the job reads or writes. */
+ * much the job reads or writes. Only the loop may call this. */
 void workers_submit(workers *pool, job *submitted, size_t bytes);
 
 /* Runs the jobs that are left first. Accepts NULL. */

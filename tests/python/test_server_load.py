@@ -2,6 +2,7 @@
 
 import random
 import resource
+import select
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 from http.client import IncompleteRead
 
 import pytest
+from agent_models import READ, chat_tools, function
 from program import ID, LETTERS, TIMEOUT, batch, user
 from serving import (
     ALONE,
@@ -246,6 +248,30 @@ def test_refusals_come_before_the_rest_of_the_work(build, attentive):
         fields = {"prompt": "a"} | {f"field{number}": 1 for number in range(1023)}
         assert server.complete(fields).status == 200
         assert "1024 fields" in server.complete(fields | {"user": "a"}).error(413).message
+
+
+def with_costly_tools():
+    patterns = [{"type": "string", "pattern": f"^.{{1,{4000 + i}}}$"} for i in range(10)]
+    tools = chat_tools(*[function(f"f{i}", text=each) for i, each in enumerate(patterns)])
+    return post_bytes(HELLO | {"tools": tools, "max_tokens": 1}, "/v1/chat/completions")
+
+
+@pytest.mark.parametrize(
+    ("costly_count", "fields"),
+    [(20, {}), (8, {"tools": chat_tools(READ)})],
+    ids=["no grammar", "a cheap one"],
+)
+def test_costly_grammars_are_overtaken(build, attentive, costly_count, fields):
+    quick = HELLO | fields | {"max_tokens": 1}
+    with serve(build, attentive) as server, ExitStack() as stack:
+        assert server.complete(quick).status == 200  # the first grammar indexes the vocabulary
+        costly = [
+            stack.enter_context(server.send(with_costly_tools())) for _ in range(costly_count)
+        ]
+        assert server.complete(quick).status == 200
+        answered, _, _ = select.select(costly, [], [], 0)
+        assert len(answered) < costly_count // 4
+        assert read_reply(costly[0]).status == 200
 
 
 def test_a_reply_past_the_limit_is_refused(build, attentive):
