@@ -177,19 +177,62 @@ static bool read_template_arguments(const json_t *body, json_t **arguments, open
            fail_for_memory(error);
 }
 
+/* Some templates refuse a system message, and some drop it. A small chat shows that. */
+static keel_status probe_system_role(const keel_chat_template *chat_template, keel_chat chat,
+                                     bool *has_role) {
+    chat.messages = "[{\"role\": \"system\", \"content\": \"system probe\"},"
+                    " {\"role\": \"user\", \"content\": \"a\"}]";
+    chat.continue_final_message = false;
+    char *text;
+    const keel_status status = keel_chat_render(chat_template, &chat, &text, NULL, NULL);
+    *has_role = status == KEEL_OK && strstr(text, "system probe");
+    keel_free(text);
+    return status;
+}
+
+/* The body's messages as the template can take them, in JSON; NULL if there is no memory. */
+static char *print_adapted_messages(const keel_chat_template *chat_template, const keel_chat *chat,
+                                    const json_t *body) {
+    const keel_tool_format format = keel_chat_template_tool_format(chat_template);
+    const json_t *tools = given_field(body, "tools");
+    json_t *messages = adapt_tool_history(given_field(body, "messages"), format);
+    bool adapted = messages != NULL;
+    if (adapted && format == KEEL_TOOLS_GENERIC && json_array_size(tools)) {
+        bool has_system_role;
+        adapted = probe_system_role(chat_template, *chat, &has_system_role) != KEEL_OUT_OF_MEMORY &&
+                  insert_tool_instructions(messages, tools, has_system_role);
+    }
+    char *text = adapted ? kl_json_print(messages, JSON_COMPACT) : NULL;
+    json_decref(messages);
+    return text;
+}
+
+static bool blames_a_message(const char *explanation) {
+    return strncmp(explanation, "messages[", strlen("messages[")) == 0;
+}
+
+/* Adapting moves messages, so the place of a fault is taken from those that the client sent. */
+static void locate_in_given_messages(const keel_chat_template *chat_template, keel_chat chat,
+                                     const json_t *body, openai_error *error) {
+    char *given = kl_json_print(given_field(body, "messages"), JSON_COMPACT), *prompt = NULL;
+    keel_error cause;
+    chat.messages = given;
+    if (given && keel_chat_render(chat_template, &chat, &prompt, NULL, &cause) != KEEL_OK &&
+        blames_a_message(cause.message))
+        fail_from_library(error, &cause, "messages");
+    keel_free(prompt);
+    free(given);
+}
+
 static bool render_chat(request *parsed, const keel_chat_template *chat_template,
                         const json_t *body, const json_t *arguments, openai_error *error) {
     const keel_tool_format format = keel_chat_template_tool_format(chat_template);
     const json_t *tools = given_field(body, "tools");
     const bool passes_tools = !is_empty_value(tools) && format != KEEL_TOOLS_GENERIC;
-    json_t *messages = adapt_tool_history(given_field(body, "messages"), tools, format);
-    char *messages_text = kl_json_print(messages, JSON_COMPACT),
-         *arguments_text = kl_json_print(arguments, JSON_COMPACT);
+    char *arguments_text = kl_json_print(arguments, JSON_COMPACT);
     char *tools_text = passes_tools ? kl_json_print(tools, JSON_COMPACT | JSON_ENCODE_ANY) : NULL;
-    json_decref(messages);
     keel_chat chat = {
         .size = sizeof chat,
-        .messages = messages_text,
         .tools = tools_text,
         .template_arguments = arguments_text,
         .omit_generation_prompt = !parsed->add_generation_prompt || parsed->continue_final_message,
@@ -198,9 +241,13 @@ static bool render_chat(request *parsed, const keel_chat_template *chat_template
         .hoist_system_messages = parsed->hoist_system_messages,
         .token_limit = token_limit(parsed),
     };
+    char *messages_text = print_adapted_messages(chat_template, &chat, body);
+    chat.messages = messages_text;
     bool dumped = messages_text && arguments_text && (tools_text || !passes_tools);
     bool encoded =
         dumped ? encode_chat(parsed, chat_template, &chat, error) : fail_for_memory(error);
+    if (!encoded && blames_a_message(error->message))
+        locate_in_given_messages(chat_template, chat, body, error);
     free(messages_text);
     free(arguments_text);
     free(tools_text);

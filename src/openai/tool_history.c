@@ -57,33 +57,28 @@ static json_t *add_message(json_t *messages, const char *role) {
     return json_array_append_new(messages, message) ? NULL : json_object_get(message, "content");
 }
 
-static bool add_instructions(json_t *messages, const json_t *tools) {
-    buffer text = {0};
-    buffer_text(&text, INSTRUCTIONS);
-    for (size_t i = 0; i < json_array_size(tools); i++) {
-        buffer_text(&text, "\n");
-        write_json(&text, given_field(json_array_get(tools, i), "function"), 0);
+static bool has_sound_calls(const json_t *message) {
+    const json_t *calls = given_field(message, "tool_calls");
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        const json_t *function = given_field(json_array_get(calls, i), "function");
+        if (!json_is_string(given_field(function, "name"))) return false;
     }
-    return add_text(add_message(messages, "system"), &text);
+    return json_array_size(calls) && has_role(message, "assistant");
 }
 
-static bool spell_out(json_t *spelled, json_t *messages, const json_t *tools) {
+static bool spell_out(json_t *spelled, json_t *messages) {
     json_t *results = NULL; /* the user message that the last results went into */
-    bool instructed = false, added = true;
+    bool added = true;
     for (size_t i = 0; added && i < json_array_size(messages); i++) {
         json_t *message = json_array_get(messages, i);
-        const json_t *calls = given_field(message, "tool_calls");
-        if (!instructed && !has_role(message, "system") && !has_role(message, "developer")) {
-            if (!add_instructions(spelled, tools)) return false;
-            instructed = true;
-        }
         if (has_role(message, "tool")) {
             if (!results) results = add_message(spelled, "user");
             added = add_line(results, "<tool_response>") && add_content(results, message) &&
                     add_line(results, "</tool_response>");
         } else if (results && has_role(message, "user")) {
             added = add_content(results, message); /* some templates want the two to take turns */
-        } else if (json_array_size(calls)) {
+        } else if (has_sound_calls(message)) {
+            const json_t *calls = given_field(message, "tool_calls");
             json_t *parts = add_message(spelled, "assistant");
             added = parts && add_content(parts, message);
             for (size_t c = 0; added && c < json_array_size(calls); c++)
@@ -93,7 +88,37 @@ static bool spell_out(json_t *spelled, json_t *messages, const json_t *tools) {
         }
         if (!has_role(message, "tool")) results = NULL;
     }
-    return added && (instructed || add_instructions(spelled, tools));
+    return added;
+}
+
+static bool add_instructions(json_t *parts, const json_t *tools) {
+    buffer text = {0};
+    buffer_text(&text, INSTRUCTIONS);
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        buffer_text(&text, "\n");
+        write_json(&text, given_field(json_array_get(tools, i), "function"), 0);
+    }
+    return add_text(parts, &text);
+}
+
+static size_t count_leading_system_messages(const json_t *messages) {
+    size_t count = 0;
+    while (has_role(json_array_get(messages, count), "system") ||
+           has_role(json_array_get(messages, count), "developer"))
+        count++;
+    return count;
+}
+
+bool insert_tool_instructions(json_t *messages, const json_t *tools, bool as_system) {
+    const size_t place = count_leading_system_messages(messages);
+    const json_t *next = json_array_get(messages, place);
+    json_t *message = json_pack("{s:s, s:[]}", "role", as_system ? "system" : "user", "content");
+    if (json_array_insert_new(messages, place, message) != 0) return false;
+    json_t *parts = json_object_get(message, "content");
+    if (!add_instructions(parts, tools)) return false;
+    if (as_system || !has_role(next, "user")) return true;
+    return add_line(parts, "") && add_content(parts, next) &&
+           json_array_remove(messages, place + 1) == 0;
 }
 
 /* ---- Llama, whose template takes one call in a message ---- */
@@ -130,12 +155,11 @@ static bool split_calls(json_t *split, json_t *given) {
     return added;
 }
 
-json_t *adapt_tool_history(json_t *messages, const json_t *tools, keel_tool_format format) {
-    const bool generic = format == KEEL_TOOLS_GENERIC && json_array_size(tools);
+json_t *adapt_tool_history(json_t *messages, keel_tool_format format) {
+    const bool generic = format == KEEL_TOOLS_GENERIC;
     if (!generic && format != KEEL_TOOLS_LLAMA) return json_incref(messages);
     json_t *adapted = json_array();
-    if (adapted && (generic ? spell_out(adapted, messages, tools) : split_calls(adapted, messages)))
-        return adapted;
+    if (adapted && (generic ? spell_out : split_calls)(adapted, messages)) return adapted;
     json_decref(adapted);
     return NULL;
 }

@@ -7,7 +7,12 @@
 #include "keel.h"
 
 /* New messages for a template of this format, or NULL if there is no memory. What is malformed is
- * left for the template's own checks. A generic template must not be given the tools as well. */
-json_t *adapt_tool_history(json_t *messages, const json_t *tools, keel_tool_format format);
+ * left for the template's own checks. */
+json_t *adapt_tool_history(json_t *messages, keel_tool_format format);
+
+/* Describes the tools in messages that were adapted to the generic format, whose template must not
+ * be given them as well. Unless `as_system`, the text opens the user's first turn. False if there
+ * is no memory. */
+bool insert_tool_instructions(json_t *messages, const json_t *tools, bool as_system);
 
 #endif
