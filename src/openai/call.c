@@ -35,20 +35,9 @@ static bool prepare_reply(openai_call *call, openai_error *error) {
 
 /* Names the field at fault as the call's own API does. */
 static void rename_param(const openai_call *call, openai_error *error) {
-    static const struct {
-        openai_route route;
-        const char *inner, *outer;
-    } names[] = {
-        {OPENAI_EMBEDDINGS, "embedding_size", "dimensions"},
-        {OPENAI_RESPONSES, "messages", "input"},
-        {OPENAI_RESPONSES, "max_tokens", "max_output_tokens"},
-        {OPENAI_RESPONSES, "response_format", "text.format"},
-        {OPENAI_RESPONSES, "reasoning_effort", "reasoning.effort"},
-    };
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
-        if (names[i].route == call->route && strcmp(error->param, names[i].inner) == 0)
-            snprintf(error->param, sizeof error->param, "%s", names[i].outer);
-    }
+    translation_explain(&call->translation, error);
+    if (call->route == OPENAI_EMBEDDINGS && strcmp(error->param, "embedding_size") == 0)
+        snprintf(error->param, sizeof error->param, "dimensions");
 }
 
 static bool read_body(openai_call *call, json_t *body, openai_error *error) {

@@ -100,6 +100,13 @@ static bool read_answer_format(answer_format *answer, const json_t *body, openai
 static bool read_answer(request *parsed, const json_t *body, openai_error *error) {
     answer_format answer = {0};
     bool valid = read_answer_format(&answer, body, error);
+    /* A regex or a choice can describe the rest of a text, but JSON has to be whole. */
+    if (valid && parsed->continue_final_message && json_object_get(answer.part, "json")) {
+        valid = openai_fail(error, OPENAI_INVALID_VALUE, answer.param,
+                            "%s does not go with a last message that is continued: the JSON would "
+                            "start anew",
+                            answer.param);
+    }
     if (valid && answer.part) {
         parsed->shape.answer = kl_json_print(answer.part, JSON_COMPACT);
         parsed->shape.answer_param = answer.param;

@@ -4,8 +4,6 @@
 #include "openai/request.h"
 #include "openai/translation.h"
 
-enum { MOST_PIECES = 256 }; /* of one turn's reasoning, which are joined one by one */
-
 static bool refuse_item(openai_error *error, size_t index, const char *why) {
     return openai_fail(error, OPENAI_INVALID_VALUE, "input", "input[%zu] %s", index, why);
 }
@@ -22,13 +20,13 @@ static json_t *full_name(translation *self, const json_t *space, json_t *name) {
     return joined;
 }
 
-static void add_tool(translation *self, const json_t *tool, json_t *space) {
+static void add_tool(translation *self, tool_place place, const json_t *tool, json_t *space) {
     if (!is_word(given_field(tool, "type"), "function")) {
         translation_skip_tool(self, tool);
         return;
     }
     json_t *own_name = given_field(tool, "name"), *name = full_name(self, space, own_name);
-    translation_add_tool(self, name, tool, given_field(tool, "parameters"));
+    translation_add_tool(self, place, name, tool, given_field(tool, "parameters"));
     if (json_is_string(space) && json_is_string(name)) {
         if (!self->namespaced) self->namespaced = json_object();
         translation_set(self, self->namespaced, json_string_value(name),
@@ -43,9 +41,10 @@ static bool add_tools(translation *self, const json_t *tools, openai_error *erro
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i), *members = given_field(tool, "tools");
         const bool is_namespace = is_word(given_field(tool, "type"), "namespace");
-        if (!is_namespace) add_tool(self, tool, NULL);
+        if (!is_namespace) add_tool(self, (tool_place){.index = i}, tool, NULL);
         for (size_t m = 0; is_namespace && m < json_array_size(members); m++)
-            add_tool(self, json_array_get(members, m), given_field(tool, "name"));
+            add_tool(self, (tool_place){i, m, true}, json_array_get(members, m),
+                     given_field(tool, "name"));
     }
     return true;
 }
@@ -56,22 +55,39 @@ static json_t *chosen_function(translation *self, const json_t *choice) {
         full_name(self, given_field(choice, "namespace"), given_field(choice, "name")));
 }
 
-static void set_tool_choice(translation *self, const json_t *choice) {
-    if (!json_is_object(choice)) return; /* a word passes as it is */
-    if (!is_word(given_field(choice, "type"), "allowed_tools")) {
-        translation_set(self, self->chat, "tool_choice", chosen_function(self, choice));
-        return;
-    }
-    json_t *subset = json_pack("{s:O?}", "mode", given_field(choice, "mode"));
-    const json_t *tools = given_field(choice, "tools");
+static bool is_skipped_tool(const json_t *tool) {
+    const json_t *type = given_field(tool, "type");
+    return type && !is_word(type, "function") && !is_word(type, "namespace");
+}
+
+static bool set_allowed_tools(translation *self, const json_t *choice, openai_error *error) {
+    const json_t *tools = given_field(choice, "tools"), *skipped = NULL;
+    json_t *mode = given_field(choice, "mode"), *functions = json_array();
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *tool = json_array_get(tools, i);
-        if (given_field(tool, "name"))
-            translation_append(self, translation_list(self, subset, "tools"),
-                               chosen_function(self, tool));
+        if (is_skipped_tool(tool)) {
+            skipped = tool;
+        } else {
+            translation_append(self, functions, chosen_function(self, tool));
+        }
     }
+    const bool leaves_none = skipped && !json_array_size(functions);
     translation_set(self, self->chat, "tool_choice",
-                    json_pack("{s:s, s:o}", "type", "allowed_tools", "allowed_tools", subset));
+                    leaves_none ? json_string("none")
+                                : json_pack("{s:s, s:{s:O?, s:O}}", "type", "allowed_tools",
+                                            "allowed_tools", "mode", mode, "tools", functions));
+    json_decref(functions);
+    return !leaves_none || !is_word(mode, "required") ||
+           refuse_skipped_choice(error, given_field(skipped, "type"));
+}
+
+static bool set_tool_choice(translation *self, const json_t *choice, openai_error *error) {
+    if (!json_is_object(choice)) return true; /* a word passes as it is */
+    const json_t *type = given_field(choice, "type");
+    if (is_word(type, "allowed_tools")) return set_allowed_tools(self, choice, error);
+    if (is_skipped_tool(choice)) return refuse_skipped_choice(error, type);
+    translation_set(self, self->chat, "tool_choice", chosen_function(self, choice));
+    return true;
 }
 
 /* ---- Input ---- */
@@ -89,79 +105,91 @@ static bool add_content(translation *self, json_t *message, json_t *content, siz
         if (!json_is_string(text))
             return refuse_item(error, index,
                                "holds something other than text; only text is supported");
-        translation_append(self, json_object_get(message, "content"),
-                           json_pack("{s:s, s:O}", "type", "text", "text", text));
+        translation_add_text(self, message, json_incref(text));
     }
     return true;
 }
 
-/* One turn of the assistant's is several items. */
-static json_t *assistant_turn(translation *self) {
-    json_t *last = json_array_get(self->messages, json_array_size(self->messages) - 1);
-    return is_word(given_field(last, "role"), "assistant")
-               ? last
-               : translation_add_message(self, "assistant");
+/* Several items in a row are one turn of the user's or the assistant's. */
+static bool add_message(translation *self, const json_t *item, size_t index, openai_error *error) {
+    const json_t *role = given_field(item, "role");
+    const bool takes_turns = is_word(role, "user") || is_word(role, "assistant");
+    if (!takes_turns && !is_word(role, "system") && !is_word(role, "developer"))
+        return refuse_item(error, index, "must have the role user, assistant, system or developer");
+    json_t *message =
+        (takes_turns ? translation_turn : translation_add_message)(self, json_string_value(role));
+    return add_content(self, message, given_field(item, "content"), index, error);
 }
 
 static bool add_reasoning(translation *self, const json_t *item, size_t index,
                           openai_error *error) {
     const json_t *pieces = given_field(item, "content");
     if (!json_array_size(pieces)) pieces = given_field(item, "summary");
-    if (json_array_size(pieces) > MOST_PIECES)
-        return refuse_item(error, index, "has too many parts");
-    json_t *message = json_array_size(pieces) ? assistant_turn(self) : NULL;
-    if (given_field(message, "reasoning_content"))
-        message = translation_add_message(self, "assistant");
-    for (size_t i = 0; i < json_array_size(pieces); i++)
-        translation_add_text(self, message, "reasoning_content",
-                             given_field(json_array_get(pieces, i), "text"));
+    for (size_t i = 0; i < json_array_size(pieces); i++) {
+        const json_t *text = given_field(json_array_get(pieces, i), "text");
+        if (!translation_add_thought(self, text, "input", index, error)) return false;
+    }
     return true;
 }
 
+/* A freeform call becomes that of a function, so that the model knows what it has done. */
 static bool add_call(translation *self, const json_t *item, size_t index, openai_error *error) {
     if (!json_is_string(given_field(item, "name")))
         return refuse_item(error, index, "must have a name");
     json_t *name = full_name(self, given_field(item, "namespace"), given_field(item, "name"));
-    translation_append(self, translation_list(self, assistant_turn(self), "tool_calls"),
-                       json_pack("{s:O*, s:s, s:{s:o, s:O*}}", "id", given_field(item, "call_id"),
-                                 "type", "function", "function", "name", name, "arguments",
-                                 given_field(item, "arguments")));
+    json_t *arguments = json_incref(given_field(item, "arguments"));
+    if (!arguments && is_word(given_field(item, "type"), "custom_tool_call")) {
+        arguments = json_pack("{s:O*}", "input", given_field(item, "input"));
+        self->failed |= !arguments;
+    }
+    translation_append(
+        self, translation_list(self, translation_turn(self, "assistant"), "tool_calls"),
+        json_pack("{s:O*, s:s, s:{s:o, s:o*}}", "id", given_field(item, "call_id"), "type",
+                  "function", "function", "name", name, "arguments", arguments));
     return true;
 }
 
+static bool add_result(translation *self, const json_t *item, size_t index, openai_error *error) {
+    json_t *result = translation_add_message(self, "tool"), *id = given_field(item, "call_id");
+    if (id) translation_set(self, result, "tool_call_id", json_incref(id));
+    return add_content(self, result, given_field(item, "output"), index, error);
+}
+
+/* What OpenAI's built-in tools leave in a conversation. */
+static bool is_skipped_item(const json_t *type) {
+    return has_suffix(type, "_call") || has_suffix(type, "_call_output") ||
+           is_word(type, "tool_search_output") || is_word(type, "mcp_list_tools") ||
+           is_word(type, "mcp_approval_request") || is_word(type, "mcp_approval_response");
+}
+
 static bool add_item(translation *self, const json_t *item, size_t index, openai_error *error) {
-    const json_t *type = given_field(item, "type"), *role = given_field(item, "role");
+    const json_t *type = given_field(item, "type");
+    if (!type || is_word(type, "message")) return add_message(self, item, index, error);
     if (is_word(type, "reasoning")) return add_reasoning(self, item, index, error);
-    if (is_word(type, "function_call")) return add_call(self, item, index, error);
-    if (is_word(type, "function_call_output")) {
-        json_t *result = translation_add_message(self, "tool"), *id = given_field(item, "call_id");
-        if (id) translation_set(self, result, "tool_call_id", json_incref(id));
-        return add_content(self, result, given_field(item, "output"), index, error);
-    }
-    if (is_word(type, "web_search_call")) return true;
+    if (is_word(type, "function_call") || is_word(type, "custom_tool_call"))
+        return add_call(self, item, index, error);
+    if (is_word(type, "function_call_output") || is_word(type, "custom_tool_call_output"))
+        return add_result(self, item, index, error);
     if (is_word(type, "item_reference"))
         return refuse_item(error, index,
                            "refers to a stored item, but Keel stores none; send the item itself");
-    if ((type && !is_word(type, "message")) || !json_is_string(role))
-        return refuse_item(
-            error, index,
-            "must be a message, reasoning, a function_call or a function_call_output");
-    json_t *message = is_word(role, "assistant")
-                          ? assistant_turn(self)
-                          : translation_add_message(self, json_string_value(role));
-    return add_content(self, message, given_field(item, "content"), index, error);
+    return is_skipped_item(type) ||
+           refuse_item(error, index, "must be a message, reasoning, or a tool's call or output");
 }
 
 static bool add_input(translation *self, const json_t *body, openai_error *error) {
     json_t *input = given_field(body, "input"), *instructions = given_field(body, "instructions");
     if (!input)
         return openai_fail(error, OPENAI_MISSING_PARAMETER, "input", "the request has no input");
+    if (!json_is_string(input) && !json_is_array(input))
+        return openai_fail(error, OPENAI_INVALID_VALUE, "input",
+                           "input must be a string or a list of items");
     if (instructions && !json_is_string(instructions))
         return openai_fail(error, OPENAI_INVALID_VALUE, "instructions",
                            "instructions must be a string");
     if (json_string_length(instructions))
         add_content(self, translation_add_message(self, "system"), instructions, 0, error);
-    if (!json_is_array(input))
+    if (json_is_string(input))
         return add_content(self, translation_add_message(self, "user"), input, 0, error);
     for (size_t i = 0; i < json_array_size(input); i++) {
         if (!add_item(self, json_array_get(input, i), i, error)) return false;
@@ -184,10 +212,6 @@ static bool check_stateless(const json_t *body, openai_error *error) {
     return true;
 }
 
-static void copy_setting(translation *self, const char *name, json_t *value) {
-    if (value) translation_set(self, self->chat, name, json_incref(value));
-}
-
 static void echo_setting(translation *self, const json_t *body, const char *name,
                          const char *otherwise) {
     const json_t *value = given_field(body, name);
@@ -206,16 +230,16 @@ bool translate_responses(translation *self, json_t *body, openai_error *error) {
         {"tools", "[]"},          {"top_p", "null"}};
     translation_begin(self, body, own_fields);
     if (!check_stateless(body, error) || !add_input(self, body, error) ||
-        !add_tools(self, given_field(body, "tools"), error))
+        !add_tools(self, given_field(body, "tools"), error) ||
+        !set_tool_choice(self, given_field(body, "tool_choice"), error))
         return false;
-    set_tool_choice(self, given_field(body, "tool_choice"));
-    copy_setting(self, "max_tokens", given_field(body, "max_output_tokens"));
-    copy_setting(self, "reasoning_effort", given_field(given_field(body, "reasoning"), "effort"));
-    json_t *format = given_field(given_field(body, "text"), "format");
-    if (format)
-        translation_set(
-            self, self->chat, "response_format",
-            json_pack("{s:O?, s:O}", "type", given_field(format, "type"), "json_schema", format));
+    translation_rename(self, "messages", "input");
+    translation_pass(self, "max_tokens", "max_output_tokens",
+                     given_field(body, "max_output_tokens"));
+    translation_pass(self, "reasoning_effort", "reasoning.effort",
+                     given_field(given_field(body, "reasoning"), "effort"));
+    translation_pass_format(self, "text.format", "text.format.schema",
+                            given_field(given_field(body, "text"), "format"));
     for (size_t i = 0; i < sizeof echoed / sizeof *echoed; i++)
         echo_setting(self, body, echoed[i][0], echoed[i][1]);
     return true;

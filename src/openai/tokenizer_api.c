@@ -119,6 +119,7 @@ bool openai_count_tokens(const openai_service *service, json_t *body, buffer *ou
     bool valid = translate(&translated, OPENAI_MESSAGES, body, error) &&
                  request_parse_prompts(&parsed, service, OPENAI_CHAT, translated.chat, error);
     if (valid) buffer_format(out, "{\"input_tokens\":%zu}", id_count(&parsed.prompts[0].ids));
+    if (!valid) translation_explain(&translated, error);
     request_free(&parsed);
     translation_free(&translated);
     return valid;
@@ -149,6 +150,7 @@ bool openai_render(const openai_service *service, openai_route route, json_t *bo
                   request_parse_prompts(&parsed, service, OPENAI_CHAT, translated.chat, error)
             : request_parse_prompts(&parsed, service, route, body, error);
     if (valid) write_rendering(out, service, &parsed);
+    if (!valid) translation_explain(&translated, error);
     request_free(&parsed);
     translation_free(&translated);
     return valid;

@@ -444,8 +444,9 @@ BAD_PATTERN = {"type": "string", "pattern": "("}
         ("thinking_token_budget", -2, "whole number"),
     ],
 )
-def test_a_refusal_names_the_place(agent, name, value, words):
-    error = agent.post(**{"tools": FLAG_TOOLS, name: value}).error(400)
+@streamed_or_not
+def test_a_refusal_names_the_place(agent, name, value, words, stream):
+    error = agent.post(**{"tools": FLAG_TOOLS, name: value}, stream=stream).error(400)
     assert (error.param, words in error.message) == (name, True), error.message
 
 

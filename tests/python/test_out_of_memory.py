@@ -192,16 +192,20 @@ COMPLETION = SAMPLED | {
     "guided_json": '{"type": "string"}',
 }
 RESUMED = SAMPLED | ASK | {"response_format": FORMAT, "stream": True, "resume_token_ids": "{"}
+BLOCKS = [{"type": "thinking", "thinking": "hm"}, {"type": "tool_use", "name": "read"}]
+FAILURE = user([{"type": "tool_result", "is_error": True}])
 ANTHROPIC = ASK | {
     "system": "Be brief.",
-    "tools": [{"name": "read", "input_schema": READ["parameters"]}],
+    "messages": [*user("Read."), {"role": "assistant", "content": BLOCKS}, *FAILURE],
+    "tools": [{"name": "read", "input_schema": READ["parameters"]}, {"type": "bash", "name": "sh"}],
     "seed": 1,
     "cache_salt": "a",
 }
+ALLOWED = [{"type": "function", "namespace": "files", "name": "read"}, {"type": "web_search"}]
 RESPONSE = {
-    "input": "Read.",
+    "input": [*user("Read."), {"type": "custom_tool_call", "name": "patch", "input": "+a"}],
     "tools": [{"type": "namespace", "name": "files", "tools": [{"type": "function", **READ}]}],
-    "tool_choice": {"type": "function", "namespace": "files", "name": "read"},
+    "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": ALLOWED},
     "seed": 1,
     "max_output_tokens": 80,
 }
