@@ -9,6 +9,8 @@
 #include "verify/probe_rows.h"
 #include "verify/probe_verdict.h"
 
+static const char DEFAULT_RECEIPT[] = "keel-doctor.json";
+
 static const char *const GPUS[] = {"cuda", "rocm"};
 enum { GPU_COUNT = sizeof GPUS / sizeof *GPUS };
 
@@ -163,6 +165,7 @@ static void list_gpu(doctor *self, const char *device, found_gpu *gpu) {
     gpu->status = keel_describe_gpu(device, &gpu->info, &gpu->error);
     if (gpu->status != KEEL_OK) {
         add_device(self, device, gpu->error.message, json_pack("{sb}", "usable", false));
+        receipt_add_device(self->evidence.receipt, device, gpu->error.message);
         return;
     }
     char words[512];
@@ -226,9 +229,18 @@ static int conclude(doctor *self) {
     return print_finding(&found, self->as_json);
 }
 
+/* A user who asked for no receipt may not know that it can go elsewhere. */
+static int begin(evidence *run, int argc, char **argv) {
+    const int status = evidence_begin(run, "doctor", argc, argv);
+    const bool lacks_lock = run->lock_path && !run->lock;
+    if (status != EXIT_OK && !lacks_lock && run->receipt_path == DEFAULT_RECEIPT)
+        report("the receipt goes in the current folder; name another place with --receipt FILE");
+    return status;
+}
+
 int command_doctor(int argc, char **argv) {
     doctor self = {.options = {.size = sizeof self.options, .device = "auto"},
-                   .evidence.receipt_path = "keel-doctor.json"};
+                   .evidence.receipt_path = DEFAULT_RECEIPT};
     const command_syntax syntax = {
         .name = "doctor",
         .description =
@@ -245,7 +257,7 @@ int command_doctor(int argc, char **argv) {
     self.devices = json_array();
     self.checks = json_array();
     self.kernels = json_object();
-    int status = evidence_begin(&self.evidence, "doctor", argc, argv);
+    int status = begin(&self.evidence, argc, argv);
     if (status == EXIT_OK) status = examine(&self);
     const char *verdict = status != EXIT_OK ? NULL : self.failures ? "fail" : "pass";
     if (verdict) status = conclude(&self);

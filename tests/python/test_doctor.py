@@ -47,6 +47,20 @@ def test_bad_usage(build, flags, cause):
     assert re.search(cause, keel(build, "doctor", *flags, status=2).stderr)
 
 
+def test_a_folder_that_cannot_be_written_points_to_the_flag(build, monkeypatch):
+    monkeypatch.chdir("/proc")  # not even by root
+    assert "--receipt FILE" in keel(build, "doctor", status=2).stderr
+    for flag in ["--receipt", "--lock"]:
+        assert "--receipt FILE" not in keel(build, "doctor", flag, "file", status=2).stderr
+
+
+def test_the_receipt_says_why_a_gpu_is_missing(build, tmp_path):
+    message = keel(build, "doctor", "--device", "rocm", status=2).stderr
+    receipt = json.loads((tmp_path / "keel-doctor.json").read_text())
+    devices = {each["device"]: each["name"] for each in receipt["devices"]}
+    assert message == f"keel: {devices['rocm']}\n"
+
+
 def test_a_gpu_that_cannot_be_used_is_a_failure(build, monkeypatch):
     use_double(build, monkeypatch, devices="gfx1030")
     result = keel(build, "doctor", "--device", "rocm", "--json", status=1)
