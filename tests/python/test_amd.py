@@ -19,11 +19,36 @@ def model(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("amd") / "model")
 
 
-def test_a_missing_runtime_is_named(build, model):
+@pytest.fixture
+def _without_rocm():
     if ctypes.util.find_library("amdhip64") or Path("/opt/rocm").exists():
         pytest.skip("ROCm is installed")
+
+
+@pytest.mark.usefixtures("_without_rocm")
+def test_a_missing_runtime_is_named(build, model):
     result = keel(build, "batch", model, "-", *ROCM, status=2)
     assert "no ROCm runtime was found" in result.stderr
+
+
+@pytest.mark.usefixtures("_without_rocm")
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("libamdhip64.so.7", (b"libm.so.6", b"libq.so.6"), "libq.so.6: cannot open"),
+        ("libamdhip64.so.6", (b"\x7fELF", b"\x7fEEL"), "invalid ELF header"),
+    ],
+)
+def test_a_runtime_that_does_not_load_says_why(
+    build, model, monkeypatch, tmp_path, name, damage, cause
+):
+    use_double(build, monkeypatch)
+    library = (build / "tests/hip_double/libamdhip64.so.7").read_bytes()
+    (tmp_path / name).write_bytes(library.replace(*damage))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    message = keel(build, "batch", model, "-", *ROCM, status=1).stderr
+    assert f"{name} was found but does not load" in message
+    assert cause in message
 
 
 def test_a_missing_gpu_is_named(build, model, monkeypatch):

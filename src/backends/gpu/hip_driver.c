@@ -1,5 +1,6 @@
 /* AMD's HIP runtime, opened at run time so that neither the build nor the program needs ROCm. */
 #include <dlfcn.h>
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -196,21 +197,39 @@ static void resolve(hip_gpu *hip, const char *name, void *function) {
                  "the ROCm runtime is too old: it lacks %s", name);
 }
 
+/* Only the loader's words tell a library that is not there from one whose dependency is not. */
+static bool says_it_is_absent(const char *complaint, const char *library) {
+    const char *absent = strerror(ENOENT), *cause = strstr(complaint, absent);
+    return strstr(complaint, library) && cause && strcmp(cause, absent) == 0;
+}
+
 /* AMD's own packages leave their folder off the loader's path. */
-static keel_status open_runtime(hip_gpu *hip, keel_error *error) {
+static keel_status load_library(hip_gpu *hip, keel_error *error) {
     static const char *const NAMES[] = {"libamdhip64.so.7", "libamdhip64.so.6",
                                         "/opt/rocm/lib/libamdhip64.so.7",
                                         "/opt/rocm/lib/libamdhip64.so.6"};
-    /* The runtime starts threads of its own, so it must never be unmapped. */
-    for (size_t i = 0; i < KL_COUNT(NAMES) && !hip->library; i++)
+    keel_error broken = {0}; /* the first that is there */
+    for (size_t i = 0; i < KL_COUNT(NAMES); i++) {
+        /* The runtime starts threads of its own, so it must never be unmapped. */
         hip->library = dlopen(NAMES[i], RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    if (!hip->library) {
-        return KL_FAIL_FIELD(
-            error, KEEL_UNSUPPORTED, "device",
-            "no ROCm runtime was found: neither %s nor %s loads. Install ROCm 6 or "
-            "7, or add its folder to LD_LIBRARY_PATH",
-            NAMES[0], NAMES[1]);
+        if (hip->library) return KEEL_OK;
+        const char *complaint = dlerror();
+        if (broken.status != KEEL_OK || says_it_is_absent(complaint, NAMES[i])) continue;
+        kl_set_error(&broken, KEEL_DEVICE_FAILURE, "device",
+                     "the ROCm runtime %s was found but does not load: %s", NAMES[i], complaint);
     }
+    if (broken.status != KEEL_OK) {
+        if (error) *error = broken;
+        return broken.status;
+    }
+    return KL_FAIL_FIELD(error, KEEL_UNSUPPORTED, "device",
+                         "no ROCm runtime was found: there is neither %s nor %s. Install ROCm 6 or "
+                         "7, or add its folder to LD_LIBRARY_PATH",
+                         NAMES[0], NAMES[1]);
+}
+
+static keel_status open_runtime(hip_gpu *hip, keel_error *error) {
+    KL_TRY(load_library(hip, error));
     KL_HIP_FUNCTIONS(RESOLVE)
     int version = 0;
     CALL(hip, hipRuntimeGetVersion, &version);
