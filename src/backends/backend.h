@@ -50,7 +50,8 @@ keel_status kl_backend_create(const kl_plan *plan, int32_t context_length,
 void kl_backend_destroy(kl_backend *backend);
 
 /* The same, but a GPU picks its kernels as if it had one multiprocessor. A tiny model then gets
- * those that a real one gets. */
+ * those that a real one gets. Whatever the profile and the model, a row with two splits of keys is
+ * cut into spans if it is one of two lone rows, and left whole if it is one of three. */
 keel_status kl_backend_create_small(const kl_plan *plan, int32_t context_length,
                                     const keel_options *options, kl_backend **backend,
                                     keel_error *error);

@@ -13,9 +13,10 @@
 enum { SEQUENCES = 3, LONGEST = 160, PAGE = 16, PAGES = LONGEST / PAGE, QUICK_STEPS = 3 };
 
 /* The rows that each sequence gets. The quick form ends before the long prompt, which crosses a
- * tile of rows and a split of keys. */
-static const int32_t STEPS[][SEQUENCES] = {{17, 2, 0},  {1, 1, 1}, {0, 1, 0},
-                                           {1, 132, 5}, {1, 1, 1}, {9, 0, 1}};
+ * tile of rows and a split of keys. A GPU takes that sequence's keys whole in the step after it,
+ * and cuts them into spans in the next: see kl_backend_create_small. */
+static const int32_t STEPS[][SEQUENCES] = {{17, 2, 0}, {1, 1, 1}, {0, 1, 0}, {1, 132, 5},
+                                           {1, 1, 1},  {1, 1, 0}, {9, 0, 1}};
 
 typedef struct results {
     uint64_t logits_hashes[SEQUENCES];

@@ -1,8 +1,25 @@
 """Puts the double of the HIP runtime in front of the programs that a test starts."""
 
+import re
+import subprocess
+
 import pytest
 
 MEMORIES = {"separate": "gfx1151", "shared": "gfx1151/shared"}
+
+EXACT_KERNELS = {"pack", "embed", "gather", "split_gate"}  # they have nothing to round
+
+
+def kernels_of(build):
+    """The names of all the kernels in the build's code objects."""
+    objects = (build / "src/backends/gpu/hip/gfx1151").rglob("*.hsaco")
+    symbols = subprocess.check_output(["llvm-nm-19", *objects], text=True)
+    return sorted(re.findall(r"(\w+)\.kd", symbols))
+
+
+def fault_in(kernel):
+    """The slightest HIP_DOUBLE_WRONG that changes what the kernel writes."""
+    return f"{kernel}:idle" if kernel in EXACT_KERNELS else kernel
 
 
 def use_double(build, monkeypatch, memory="separate", **settings):

@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from hip_double import use_double
+from hip_double import fault_in, kernels_of, use_double
 from program import keel
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"]
@@ -75,11 +75,20 @@ def test_it_checks_every_kernel_of_the_code_objects(build, monkeypatch):
     assert report["devices"][-1]["shares_memory"]
     launches = {kernel for check in report["checks"] for kernel in check["kernels"]}
     checked = {name for launch in launches for name in launch.partition("/")[2].split("+")}
-    objects = (build / "src/backends/gpu/hip/gfx1151").rglob("*.hsaco")
-    symbols = subprocess.check_output(["llvm-nm-19", *objects], text=True)
     # These run no op of their own, but the ops and samples that are compared depend on them.
     helpers = {"pack", "stage", "gather", "sample"}
-    assert checked | helpers == set(re.findall(r"(\w+)\.kd", symbols))
+    assert checked | helpers == set(kernels_of(build))
+
+
+@pytest.mark.slow
+def test_a_fault_in_any_kernel_fails_it(build, monkeypatch):
+    def passes(kernel):
+        use_double(build, monkeypatch, wrong=fault_in(kernel))
+        result = subprocess.run([build / "keel", "doctor", "--device", "rocm"], capture_output=True)
+        return result.returncode != 1 or b"FAILED" not in result.stdout
+
+    use_double(build, monkeypatch)
+    assert list(filter(passes, kernels_of(build))) == []
 
 
 @pytest.mark.slow

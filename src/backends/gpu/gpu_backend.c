@@ -14,6 +14,7 @@ enum {
     LEAST_EDITS = KL_GPU_MAX_READOUTS * KEEL_MAX_LOGIT_BIASES,
     HOPPER_SPANS = 2, /* attention blocks that fill a multiprocessor */
     PORTABLE_SPANS = 4,
+    SMALL_GPU_SPANS = 4, /* cuts a long row in a step of two lone rows, but not in one of three */
     DRIVER_RESERVE = 512 << 20 /* bytes left free for graphs and the driver's own needs */
 };
 
@@ -24,6 +25,7 @@ typedef struct gpu_backend {
     kl_backend backend;
     kl_gpu *gpu;
     const kl_plan *plan;
+    bool small; /* see kl_backend_create_small */
     kl_kernel_set set;
     kl_gpu_memory memory;
     kl_gpu_program program;
@@ -149,16 +151,22 @@ static keel_status choose_numerics(gpu_backend *self, const kl_backend_settings 
     return KEEL_OK;
 }
 
+static int32_t busy_spans(const gpu_backend *self, kl_numerics numerics) {
+    if (self->small) return SMALL_GPU_SPANS;
+    const kl_attention_shape *shape = &self->plan->attention;
+    const int32_t busy_blocks =
+        (numerics == KL_PORTABLE ? PORTABLE_SPANS : HOPPER_SPANS) * self->gpu->multiprocessors;
+    return KL_MAX(busy_blocks / kl_gpu_head_blocks(shape->heads, shape->kv_heads), 1);
+}
+
 static kl_gpu_packing packing_for(const gpu_backend *self, kl_numerics numerics) {
     const kl_attention_shape *shape = &self->plan->attention;
     const keel_runtime_info *info = &self->backend.info;
-    const int32_t busy_blocks =
-        (numerics == KL_PORTABLE ? PORTABLE_SPANS : HOPPER_SPANS) * self->gpu->multiprocessors;
     return (kl_gpu_packing){
         .recurrent = self->plan->recurrent.layers > 0,
         .page_size = info->block_size,
         .group = shape->heads / shape->kv_heads,
-        .busy_spans = KL_MAX(busy_blocks / kl_gpu_head_blocks(shape->heads, shape->kv_heads), 1),
+        .busy_spans = busy_spans(self, numerics),
         .partial_capacity = KL_MAX(KL_CEIL_DIV(info->max_model_len, KL_SPLIT_KEYS), LEAST_PARTIALS),
         .readout_capacity = KL_MIN(info->max_num_batched_tokens, KL_GPU_MAX_READOUTS),
         .edit_capacity = KL_MAX(kl_plan_vocabulary(self->plan), LEAST_EDITS),
@@ -286,6 +294,7 @@ keel_status kl_gpu_backend_create(kl_gpu *gpu, const kl_plan *plan,
             .device = gpu->kind, .device_name = gpu->name, .threads = 1, .driver = gpu->runtime}};
     self->gpu = gpu;
     self->plan = plan;
+    self->small = settings->small;
     gpu->driver->enter(gpu);
     const keel_status status = start(self, settings, error);
     gpu->driver->leave(gpu);

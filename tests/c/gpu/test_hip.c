@@ -160,7 +160,19 @@ static void test_each_failed_call_is_an_error_without_a_leak(void **state) {
     keel_model_close(model);
 }
 
-/* ---- The start-up check ---- */
+/* ---- The self-test and the start-up check ---- */
+
+/* This model's heads take two blocks, so the fewest spans fill a GPU. */
+static void test_the_self_test_merges_a_row_that_was_cut(void **state) {
+    (void)state;
+    keel_model *model = builtin("mistral");
+    const keel_options options = small_options("rocm");
+    keel_error error;
+    setenv("HIP_DOUBLE_WRONG", "merge_attention", true);
+    assert_int_equal(keel_run_self_test(model, &options, NULL, &error), KEEL_DEVICE_FAILURE);
+    assert_says(error.message, "merge_attention) differs from the reference at position 137");
+    keel_model_close(model);
+}
 
 static void test_a_gpu_that_rounds_otherwise_is_refused(void **state) {
     (void)state;
@@ -235,6 +247,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test_setup(test_the_best_visible_device_is_taken, reset_double),
         cmocka_unit_test_setup(test_a_pool_in_shared_memory_leaves_room, reset_double),
         cmocka_unit_test_setup(test_each_failed_call_is_an_error_without_a_leak, reset_double),
+        cmocka_unit_test_setup(test_the_self_test_merges_a_row_that_was_cut, reset_double),
         cmocka_unit_test_setup(test_a_gpu_that_rounds_otherwise_is_refused, reset_double),
         cmocka_unit_test_setup(test_queued_steps_give_the_bits_of_the_cpu, reset_double),
     };

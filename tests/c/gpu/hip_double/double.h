@@ -49,8 +49,9 @@ __attribute__((visibility("default"))) int hip_double_live_objects(void);
 const char *current_target(void);
 bool shares_memory(void);
 
-/* Whether this kernel has been set to round upward, as a faulty GPU might. */
-bool rounds_wrongly(const char *kernel);
+/* What this kernel has been set to do wrong, as on a faulty GPU. */
+typedef enum kernel_fault { FAULT_NONE, FAULT_ROUNDS_UPWARD, FAULT_IDLE } kernel_fault;
+kernel_fault fault_of(const char *kernel);
 
 /* ---- memory.c ---- */
 

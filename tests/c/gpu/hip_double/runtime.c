@@ -66,8 +66,11 @@ bool shares_memory(void) {
     return runtime.devices[current_device].shares_memory;
 }
 
-bool rounds_wrongly(const char *kernel) {
-    return strcmp(kernel, runtime.wrong_kernel) == 0;
+kernel_fault fault_of(const char *kernel) {
+    const size_t length = strlen(kernel);
+    if (strncmp(runtime.wrong_kernel, kernel, length) != 0) return FAULT_NONE;
+    const char *manner = runtime.wrong_kernel + length;
+    return !*manner ? FAULT_ROUNDS_UPWARD : strcmp(manner, ":idle") == 0 ? FAULT_IDLE : FAULT_NONE;
 }
 
 static const char *setting(const char *name, const char *otherwise) {

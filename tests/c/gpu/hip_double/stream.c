@@ -58,15 +58,19 @@ static bool work_is_due(void) {
            (device.finished < device.awaited || device.calls >= device.pending.first->due);
 }
 
+static void run_kernel(const work *item) {
+    const kernel_fault fault = fault_of(item->launch.name);
+    if (fault == FAULT_IDLE) return;
+    fesetround(fault == FAULT_ROUNDS_UPWARD ? FE_UPWARD : FE_TONEAREST);
+    lanes_run(&item->launch, item->due);
+}
+
 static void execute(const work *item) {
     record_starting(item);
     switch (item->kind) {
     case WORK_COPY: memcpy(item->to, item->from, item->bytes); break;
     case WORK_FILL: memset(item->to, item->byte, item->bytes); break;
-    case WORK_KERNEL:
-        fesetround(rounds_wrongly(item->launch.name) ? FE_UPWARD : FE_TONEAREST);
-        lanes_run(&item->launch, item->due);
-        break;
+    case WORK_KERNEL: run_kernel(item); break;
     }
     record_finished(item);
 }
