@@ -14,14 +14,32 @@ static bool is_auto(const char *choice) {
     return !choice || strcmp(choice, "auto") == 0;
 }
 
-static keel_status check_gpu(const kl_gpu *gpu, kl_numerics numerics, keel_error *error) {
+static keel_status test_weight_types(const keel_options *options, keel_error *error) {
+    const keel_self_test test = {sizeof test, .quick = true};
+    keel_model *builtin;
+    KL_TRY(keel_model_open_builtin(QUICK_MODEL, &builtin, error));
+    const keel_status status = keel_run_self_test(builtin, options, &test, error);
+    keel_model_close(builtin);
+    return status;
+}
+
+/* Some kernels are for one size of head, and some only for long sequences. A miniature is narrow
+ * enough to run every step. */
+static keel_status test_sizes(const keel_model *model, const keel_options *options,
+                              keel_error *error) {
+    keel_model *miniature;
+    KL_TRY(kl_model_open_miniature(model, &miniature, error));
+    const keel_status status = keel_run_self_test(miniature, options, NULL, error);
+    keel_model_close(miniature);
+    return status;
+}
+
+static keel_status check_gpu(const kl_gpu *gpu, const keel_model *model, kl_numerics numerics,
+                             keel_error *error) {
     const keel_options options = {sizeof options, .device = gpu->kind,
                                   .numerics = kl_numerics_name(numerics), .threads = 1};
-    const keel_self_test test = {sizeof test, .quick = true};
-    keel_model *model;
-    KL_TRY(keel_model_open_builtin(QUICK_MODEL, &model, error));
-    const keel_status status = keel_run_self_test(model, &options, &test, error);
-    keel_model_close(model);
+    keel_status status = test_weight_types(&options, error);
+    if (status == KEEL_OK) status = test_sizes(model, &options, error);
     if (status != KEEL_OK)
         kl_prefix_error(error,
                         "the %s (%s) failed its start-up check, which `keel doctor` can report on",
@@ -33,7 +51,7 @@ static keel_status check_gpu(const kl_gpu *gpu, kl_numerics numerics, keel_error
 static keel_status vet_gpu(const kl_gpu *gpu, keel_model *model, kl_numerics numerics,
                            keel_error *error) {
     if (gpu->verified || *kl_model_checked_gpu(model, numerics) == gpu->kind) return KEEL_OK;
-    KL_TRY(check_gpu(gpu, numerics, error));
+    KL_TRY(check_gpu(gpu, model, numerics, error));
     *kl_model_checked_gpu(model, numerics) = gpu->kind;
     return KEEL_OK;
 }

@@ -8,26 +8,31 @@
 #include "models/family.h"
 #include "ops/reference.h"
 
-enum { VOCABULARY = 150, CONTEXT = 512, MOST_TENSORS = 128 };
+enum {
+    VOCABULARY = 150,
+    CONTEXT = 512,
+    MOST_TENSORS = 128,
+    MINIATURE_WIDTH = 24 /* no quantized type has blocks that fit it */
+};
 
 typedef struct builtin {
     const kl_family *family;
     int32_t layers, hidden, feed_forward, heads, kv_heads, head_size;
     bool tied;
-    int32_t rotary_width; /* in a hybrid */
-    int32_t recurrent_size;
+    int32_t rotary_width;         /* in a hybrid */
+    int32_t key_size, value_size; /* of a recurrent state */
 } builtin;
 
 /* Between them they need every kernel: each padded size of a head and of a recurrent state, and
  * rows that are whole blocks of every type. */
 static const builtin MODELS[] = {
-    {&kl_llama, 2, 256, 256, 4, 1, 64, false, 0, 0},
-    {&kl_mistral, 1, 70, 150, 9, 1, 10, true, 0, 0},
-    {&kl_qwen2, 1, 96, 160, 2, 2, 80, false, 0, 0},
-    {&kl_qwen3, 1, 64, 96, 2, 1, 256, true, 0, 0},
-    {&kl_qwen3_moe, 1, 90, 50, 4, 2, 24, false, 0, 0},
-    {&kl_qwen3_5, 2, 64, 96, 2, 1, 32, true, 0, 136},
-    {&kl_qwen3_5_moe, 2, 256, 32, 2, 1, 16, true, 8, 16},
+    {&kl_llama, 2, 256, 256, 4, 1, 64, false, 0, 0, 0},
+    {&kl_mistral, 1, 70, 150, 9, 1, 10, true, 0, 0, 0},
+    {&kl_qwen2, 1, 96, 160, 2, 2, 80, false, 0, 0, 0},
+    {&kl_qwen3, 1, 64, 96, 2, 1, 256, true, 0, 0, 0},
+    {&kl_qwen3_moe, 1, 90, 50, 4, 2, 24, false, 0, 0, 0},
+    {&kl_qwen3_5, 2, 64, 96, 2, 1, 32, true, 0, 136, 136},
+    {&kl_qwen3_5_moe, 2, 256, 32, 2, 1, 16, true, 8, 16, 16},
 };
 
 const char *keel_builtin_model_name(size_t index) {
@@ -55,8 +60,8 @@ static void configure(kl_config *config, const builtin *model) {
         config->rotary.width = model->rotary_width;
         config->recurrent = (kl_recurrent_shape){.key_heads = 1,
                                                  .value_heads = 2,
-                                                 .key_size = model->recurrent_size,
-                                                 .value_size = model->recurrent_size,
+                                                 .key_size = model->key_size,
+                                                 .value_size = model->value_size,
                                                  .taps = defaults->recurrent.taps};
     }
     if (defaults->experts.count) {
@@ -165,24 +170,42 @@ static const kl_tensor *invent(void *argument, const char *name, size_t rank, in
     return builder->status == KEEL_OK ? &weights->tensors[weights->count - 1].tensor : NULL;
 }
 
-keel_status kl_builtin_build(kl_builder *builder, kl_config *config, const char *name) {
-    size_t index = 0;
-    while (index < KL_COUNT(MODELS) && strcmp(name, MODELS[index].family->name) != 0) index++;
-    if (index == KL_COUNT(MODELS))
-        return KL_FAIL(builder->error, KEEL_INVALID_ARGUMENT, "no built-in model is called '%s'",
-                       name);
-    configure(config, &MODELS[index]);
-    KL_TRY(kl_config_settle(config, name, builder->warnings, builder->error));
+static keel_status build(kl_builder *builder, kl_config *config, const builtin *model,
+                         size_t seed) {
+    configure(config, model);
+    KL_TRY(kl_config_settle(config, model->family->name, builder->warnings, builder->error));
 
     kl_weights *weights = builder->weights, none = {0};
     weights->tensors = calloc(MOST_TENSORS, sizeof *weights->tensors);
     if (!weights->tensors) return KL_FAIL_MEMORY(builder->error);
     weights->capacity = MOST_TENSORS;
     kl_builder inventing = *builder;
-    inventor source = {&inventing, weights, .seed = index,
-                       .next_type = (kl_dtype)(index % KL_DTYPE_COUNT)};
+    inventor source = {&inventing, weights, .seed = seed,
+                       .next_type = (kl_dtype)(seed % KL_DTYPE_COUNT)};
     inventing.weights = &none;
     inventing.invent = invent;
     inventing.inventor = &source;
     return kl_build_plan(&inventing);
+}
+
+keel_status kl_builtin_build(kl_builder *builder, kl_config *config, const char *name) {
+    for (size_t i = 0; i < KL_COUNT(MODELS); i++) {
+        if (strcmp(name, MODELS[i].family->name) == 0) return build(builder, config, &MODELS[i], i);
+    }
+    return KL_FAIL(builder->error, KEEL_INVALID_ARGUMENT, "no built-in model is called '%s'", name);
+}
+
+keel_status kl_miniature_build(kl_builder *builder, kl_config *config, const kl_config *original) {
+    const builtin model = {.family = original->family,
+                           .layers = kl_family_is_hybrid(original->family) ? 2 : 1,
+                           .hidden = MINIATURE_WIDTH,
+                           .feed_forward = MINIATURE_WIDTH,
+                           .heads = 2,
+                           .kv_heads = 1,
+                           .head_size = original->head_size,
+                           .tied = true,
+                           .rotary_width = original->rotary.width,
+                           .key_size = original->recurrent.key_size,
+                           .value_size = original->recurrent.value_size};
+    return build(builder, config, &model, 0);
 }

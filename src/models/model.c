@@ -119,20 +119,26 @@ static keel_status load_gguf(keel_model *model, kl_builder *builder, const char 
     return status;
 }
 
-static keel_status load_path(keel_model *model, kl_builder *builder, const char *path) {
+static keel_status load_path(keel_model *model, kl_builder *builder, const void *path) {
     kl_path gguf;
     KL_TRY(kl_locate_model(path, &gguf, builder->error));
     return *gguf.text ? load_gguf(model, builder, gguf.text) : load_folder(model, builder, path);
 }
 
-static keel_status load_builtin(keel_model *model, kl_builder *builder, const char *name) {
+static keel_status load_builtin(keel_model *model, kl_builder *builder, const void *name) {
     KL_TRY(kl_builtin_build(builder, &model->config, name));
     return kl_model_text_start(name, &model->config, false, &model->text, builder->error);
 }
 
-typedef keel_status loader(keel_model *model, kl_builder *builder, const char *source);
+static keel_status load_miniature(keel_model *model, kl_builder *builder, const void *original) {
+    KL_TRY(kl_miniature_build(builder, &model->config, original));
+    return kl_model_text_start(model->config.family->name, &model->config, false, &model->text,
+                               builder->error);
+}
 
-static keel_status load(keel_model *model, loader *load_from, const char *source,
+typedef keel_status loader(keel_model *model, kl_builder *builder, const void *source);
+
+static keel_status load(keel_model *model, loader *load_from, const void *source,
                         keel_error *error) {
     kl_builder builder = {.config = &model->config,
                           .weights = &model->weights,
@@ -144,7 +150,7 @@ static keel_status load(keel_model *model, loader *load_from, const char *source
     return describe(model, error);
 }
 
-static keel_status open_model(loader *load_from, const char *source, keel_model **model,
+static keel_status open_model(loader *load_from, const void *source, keel_model **model,
                               keel_error *error) {
     *model = NULL;
     keel_model *opened = calloc(1, sizeof *opened);
@@ -166,6 +172,11 @@ keel_status keel_model_open(const char *path, keel_model **model, keel_error *er
 
 keel_status keel_model_open_builtin(const char *name, keel_model **model, keel_error *error) {
     return open_model(load_builtin, name, model, error);
+}
+
+keel_status kl_model_open_miniature(const keel_model *original, keel_model **miniature,
+                                    keel_error *error) {
+    return open_model(load_miniature, &original->config, miniature, error);
 }
 
 void keel_model_close(keel_model *model) {

@@ -7,6 +7,11 @@
 
 const kl_plan *kl_model_plan(const keel_model *model);
 
+/* A built-in model with the family of `original`, and its sizes of a head and of a recurrent state,
+ * by which a GPU picks kernels. All else is as small as can be, and the embedding is of floats. */
+keel_status kl_model_open_miniature(const keel_model *original, keel_model **miniature,
+                                    keel_error *error);
+
 /* The kind of GPU that last passed its start-up check in a profile for this model, or NULL. */
 _Atomic(const char *) *kl_model_checked_gpu(keel_model *model, kl_numerics numerics);
 

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from gate_files import REQUESTS, check, record, write_checkpoint
-from hip_double import MEMORIES, use_double
-from program import keel, peak_memory
+from gate_files import REQUESTS, TOKENS, check, record, write_checkpoint
+from hip_double import MEMORIES, fault_in, kernels_of, use_double
+from program import batch, keel, peak_memory
 
 ROCM = ["--device", "rocm"]
 
@@ -58,9 +58,27 @@ def test_a_missing_gpu_is_named(build, model, monkeypatch):
 
 
 def test_a_failed_launch_fails_the_command(build, model, monkeypatch):
-    use_double(build, monkeypatch, fail="hipGraphLaunch:3")  # after the start-up check's two
+    use_double(build, monkeypatch, fail="hipGraphLaunch:5")  # after the start-up check's four
     result = keel(build, "batch", model, "-", *ROCM, stdin=json.dumps(REQUESTS[0]), status=1)
     assert "hipGraphLaunch" in json.loads(result.stdout)["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_faulty_kernel_is_refused_at_start_up_or_unused(build, monkeypatch, tmp_path):
+    model = write_checkpoint(tmp_path / "model", head_dim=128)
+    request = {"prompt": TOKENS * 17, "max_tokens": 3, "temperature": 0, "logprobs": 5}
+    (expected,) = batch(build, model, [request], "--device", "cpu")
+
+    def spoils_the_answer(kernel):
+        use_double(build, monkeypatch, wrong=fault_in(kernel))
+        command = [build / "keel", "batch", model, "-", *ROCM]
+        result = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True)
+        if "failed its start-up check" in result.stderr:
+            return False
+        return json.loads(result.stdout)["choices"] != expected["choices"]
+
+    use_double(build, monkeypatch)
+    assert list(filter(spoils_the_answer, kernels_of(build))) == []
 
 
 @pytest.mark.parametrize("memory", ["separate", pytest.param("shared", marks=pytest.mark.slow)])

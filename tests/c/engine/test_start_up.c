@@ -6,11 +6,13 @@
 #include "backends/gpu/driver.h"
 #include "base/error.h"
 #include "engine/start_up.h"
+#include "models/model.h"
 #include "support/testing.h"
 
 static struct {
     kl_gpu gpu;
     const char *failing_profile;
+    int32_t failing_head; /* it fails only with heads of this size, unless that is 0 */
     int open_handles;
     char checked[64];             /* the profiles, each followed by a space */
     const char *device, *profile; /* of the last backend */
@@ -33,11 +35,13 @@ kl_gpu *__wrap_kl_open_chosen_gpu(const keel_options *options) {
 
 keel_status __wrap_keel_run_self_test(keel_model *model, const keel_options *options,
                                       const keel_self_test *test, keel_error *error) {
-    assert_true(model && test->quick);
     assert_string_equal(options->device, "cuda");
     const size_t used = strlen(card.checked);
-    snprintf(card.checked + used, sizeof card.checked - used, "%s ", options->numerics);
+    if (test && test->quick)
+        snprintf(card.checked + used, sizeof card.checked - used, "%s ", options->numerics);
     if (strcmp(options->numerics, card.failing_profile) != 0) return KEEL_OK;
+    if (card.failing_head && card.failing_head != kl_model_plan(model)->attention.head_size)
+        return KEEL_OK;
     return KL_FAIL(error, KEEL_DEVICE_FAILURE, "lm_head differs");
 }
 
@@ -55,6 +59,7 @@ static int insert_card(void **state) {
     card.gpu = (kl_gpu){
         .driver = &DRIVER, .kind = "cuda", .name = "A100", .target = "sm_80", .fastest = KL_AMPERE};
     card.failing_profile = "";
+    card.failing_head = 0;
     return (int)keel_model_open_builtin("llama", (keel_model **)state, NULL);
 }
 
@@ -124,6 +129,14 @@ static void test_a_card_that_fails_in_portable_is_not_used(void **state) {
     assert_non_null(strstr(error.message, "lm_head differs"));
 }
 
+static void test_tensor_cores_are_checked_with_the_model_s_own_heads(void **state) {
+    card.failing_profile = "ampere";
+    card.failing_head = kl_model_plan(*state)->attention.head_size;
+    keel_error error;
+    assert_ok(start(state, "cuda", "auto", &error));
+    assert_string_equal(card.profile, "portable");
+}
+
 #define WITH_CARD(test) cmocka_unit_test_setup_teardown(test, insert_card, close_model)
 
 int main(void) {
@@ -132,6 +145,7 @@ int main(void) {
         WITH_CARD(test_a_model_checks_each_profile_that_it_uses_once),
         WITH_CARD(test_a_card_that_fails_only_on_tensor_cores_keeps_to_portable),
         WITH_CARD(test_a_card_that_fails_in_portable_is_not_used),
+        WITH_CARD(test_tensor_cores_are_checked_with_the_model_s_own_heads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -195,6 +195,28 @@ static void test_a_gpu_that_rounds_otherwise_is_refused(void **state) {
     keel_model_close(model);
 }
 
+static void test_a_gpu_is_checked_with_the_kernels_of_its_model(void **state) {
+    (void)state;
+    static const struct {
+        const char *model, *kernel;
+    } FAULTS[] = {{"qwen2", "prepare_heads_128"},
+                  {"qwen3", "prepare_heads_256"},
+                  {"qwen3_5", "delta_rule_256"},
+                  {"mistral", "merge_attention"},
+                  {"qwen3_moe", "route"}};
+    const keel_options options = small_options("rocm");
+    for (size_t i = 0; i < KL_COUNT(FAULTS); i++) {
+        keel_model *model = builtin(FAULTS[i].model);
+        keel_context *context;
+        keel_error error;
+        setenv("HIP_DOUBLE_WRONG", FAULTS[i].kernel, true);
+        assert_int_equal(keel_context_create(model, &options, &context, &error),
+                         KEEL_DEVICE_FAILURE);
+        assert_says(error.message, "failed its start-up check");
+        keel_model_close(model);
+    }
+}
+
 /* ---- Queued steps ---- */
 
 /* A prompt of several steps, then steps of one row from each of two sequences, which replay graphs.
@@ -249,6 +271,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test_setup(test_each_failed_call_is_an_error_without_a_leak, reset_double),
         cmocka_unit_test_setup(test_the_self_test_merges_a_row_that_was_cut, reset_double),
         cmocka_unit_test_setup(test_a_gpu_that_rounds_otherwise_is_refused, reset_double),
+        cmocka_unit_test_setup(test_a_gpu_is_checked_with_the_kernels_of_its_model, reset_double),
         cmocka_unit_test_setup(test_queued_steps_give_the_bits_of_the_cpu, reset_double),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
