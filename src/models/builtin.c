@@ -55,7 +55,7 @@ static void configure(kl_config *config, const builtin *model) {
                           .rotary.theta = defaults->rotary.theta,
                           .sampling = {.temperature = 1, .top_p = 1, .repetition_penalty = 1}};
     if (kl_family_is_hybrid(model->family)) {
-        kl_config_space_attention(config, 2);
+        kl_config_space_attention(config, model->layers);
         config->rotary.is_partial = true;
         config->rotary.width = model->rotary_width;
         config->recurrent = (kl_recurrent_shape){.key_heads = 1,
@@ -195,9 +195,14 @@ keel_status kl_builtin_build(kl_builder *builder, kl_config *config, const char 
     return KL_FAIL(builder->error, KEEL_INVALID_ARGUMENT, "no built-in model is called '%s'", name);
 }
 
+/* A hybrid may have attention in every layer, and then no sizes for a state. */
+static bool has_recurrent_layer(const kl_config *config) {
+    return memchr(config->recurrent_layers, true, (size_t)config->layers) != NULL;
+}
+
 keel_status kl_miniature_build(kl_builder *builder, kl_config *config, const kl_config *original) {
     const builtin model = {.family = original->family,
-                           .layers = kl_family_is_hybrid(original->family) ? 2 : 1,
+                           .layers = has_recurrent_layer(original) ? 2 : 1,
                            .hidden = MINIATURE_WIDTH,
                            .feed_forward = MINIATURE_WIDTH,
                            .heads = 2,
