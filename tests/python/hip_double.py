@@ -7,7 +7,8 @@ import pytest
 
 MEMORIES = {"separate": "gfx1151", "shared": "gfx1151/shared"}
 
-EXACT_KERNELS = {"pack", "embed", "gather", "split_gate"}  # they have nothing to round
+# These only move or widen values, so the direction of rounding does not show in them.
+EXACT_KERNELS = {"pack", "embed", "embed_quantized", "gather", "split_gate"}
 
 
 def kernels_of(build):

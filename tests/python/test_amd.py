@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from gate_files import REQUESTS, TOKENS, check, record, write_checkpoint
+from gate_files import REQUESTS, check, record, write_checkpoint
 from hip_double import MEMORIES, fault_in, kernels_of, use_double
-from program import batch, keel, peak_memory
+from program import keel, peak_memory
 
 ROCM = ["--device", "rocm"]
 
@@ -64,21 +64,19 @@ def test_a_failed_launch_fails_the_command(build, model, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_faulty_kernel_is_refused_at_start_up_or_unused(build, monkeypatch, tmp_path):
+def test_start_up_misses_a_fault_only_in_kernels_of_other_models(build, monkeypatch, tmp_path):
     model = write_checkpoint(tmp_path / "model", head_dim=128)
-    request = {"prompt": TOKENS * 17, "max_tokens": 3, "temperature": 0, "logprobs": 5}
-    (expected,) = batch(build, model, [request], "--device", "cpu")
 
-    def spoils_the_answer(kernel):
+    def is_accepted(kernel):
         use_double(build, monkeypatch, wrong=fault_in(kernel))
         command = [build / "keel", "batch", model, "-", *ROCM]
-        result = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True)
-        if "failed its start-up check" in result.stderr:
-            return False
-        return json.loads(result.stdout)["choices"] != expected["choices"]
+        result = subprocess.run(command, input="", capture_output=True, text=True)
+        return "failed its start-up check" not in result.stderr
 
     use_double(build, monkeypatch)
-    assert list(filter(spoils_the_answer, kernels_of(build))) == []
+    kernels = kernels_of(build)
+    unused = {"route"} | {kernel for kernel in kernels if kernel.endswith("_256")}
+    assert set(filter(is_accepted, kernels)) == unused
 
 
 @pytest.mark.parametrize("memory", ["separate", pytest.param("shared", marks=pytest.mark.slow)])
