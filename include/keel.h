@@ -698,7 +698,7 @@ typedef struct keel_self_test {
  * op and the sampler to the scalar reference, which is too slow for a large model. A difference in
  * any bit is KEEL_DEVICE_FAILURE, and the message names the op. `options` and `test` may be NULL.
  *
- * Engines and contexts run the quick form by themselves on a GPU that is not `verified`. */
+ * Engines and contexts run it by themselves, on tiny models, on a GPU that is not `verified`. */
 KEEL_API keel_status keel_run_self_test(keel_model *model, const keel_options *options,
                                         const keel_self_test *test, keel_error *error);
 
