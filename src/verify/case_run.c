@@ -67,7 +67,7 @@ keel_status case_add_request(anchor *cases, const openai_service *service, json_
 
 /* ---- Running ---- */
 
-static void fail(case_run *run, const keel_error *error) {
+void case_run_fail(case_run *run, const keel_error *error) {
     run->status = error->status;
     buffer_text(&run->message, error->message);
 }
@@ -121,7 +121,7 @@ static void collect(const case_job *job, keel_request *running) {
     for (const keel_event *event; (event = keel_request_wait(running));) {
         if (event->choice != choice) continue;
         if (event->kind == KEEL_EVENT_FINISH) {
-            if (event->finish_reason == KEEL_FINISH_ERROR) fail(job->run, event->error);
+            if (event->finish_reason == KEEL_FINISH_ERROR) case_run_fail(job->run, event->error);
         } else if ((size_t)event->position >= id_count(&job->source->prompt)) {
             scored_token scored = {.token = event->token,
                                    .logprob = event->logprob,
@@ -141,7 +141,8 @@ void case_run_all(const openai_service *service, const case_job *jobs, size_t co
             submission *next = &window[sent % JOBS_AT_ONCE];
             *next = (submission){0};
             keel_error error;
-            if (submit(service, &jobs[sent], next, &error) != KEEL_OK) fail(jobs[sent].run, &error);
+            if (submit(service, &jobs[sent], next, &error) != KEEL_OK)
+                case_run_fail(jobs[sent].run, &error);
         }
         submission *oldest = &window[done % JOBS_AT_ONCE];
         if (oldest->running) collect(&jobs[done], oldest->running);

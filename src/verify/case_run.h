@@ -24,6 +24,7 @@ openai_service case_service(keel_model *model, keel_engine *engine);
 /* Runs every job to its end, whatever becomes of the others. */
 void case_run_all(const openai_service *service, const case_job *jobs, size_t count);
 
+void case_run_fail(case_run *run, const keel_error *error);
 void case_run_free(case_run *run);
 
 static inline const char *case_run_message(const case_run *run) {

@@ -56,14 +56,29 @@ json_t *gate_note_runtime(const gate_setting *setting, const keel_runtime_info *
                      document_string(runtime->device_name));
 }
 
+/* Every run from this pass on has failed at position 0. */
+static keel_status note_failure_to_start(gate_state *state, size_t pass, keel_error *error) {
+    state->failed_to_start = true;
+    for (; pass < GATE_PASSES; pass++) {
+        for (size_t i = 0; i < state->count; i++)
+            case_run_fail(&state->cases[i].runs[pass].free, error);
+    }
+    if (!state->runtime)
+        state->runtime = json_pack("{so}", "model", model_hashes_json(state->setting->hashes));
+    return state->runtime ? KEEL_OK : VERIFY_FAIL_MEMORY(error);
+}
+
 static keel_status run_pass(gate_state *state, size_t pass, keel_options options, case_job *jobs,
                             keel_error *error) {
     const gate_setting *setting = state->setting;
     keel_engine *engine;
-    VERIFY_TRY(keel_engine_create(setting->model, &options, &engine, error));
+    const keel_status status = keel_engine_create(setting->model, &options, &engine, error);
+    if (status == KEEL_DEVICE_FAILURE) return note_failure_to_start(state, pass, error);
+    VERIFY_TRY(status);
     const keel_runtime_info *runtime = keel_engine_get_info(engine);
     state->passes[pass] = (gate_pass){options, runtime->block_size, runtime->max_model_len};
     if (pass == AS_GIVEN) state->runtime = gate_note_runtime(setting, runtime);
+    if (pass == AS_GIVEN && runtime->notice) buffer_text(&state->notice, runtime->notice);
     setting->report("running %zu case%s on %s, in pages of %d tokens", state->count,
                     state->count == 1 ? "" : "s", runtime->device, runtime->block_size);
     const openai_service service = case_service(setting->model, engine);
@@ -81,7 +96,9 @@ static keel_status check(gate_state *state, case_job *jobs, finding *found, keel
                            i / state->expected->repeats);
     }
     VERIFY_TRY(run_pass(state, AS_GIVEN, state->setting->options, jobs, error));
-    VERIFY_TRY(run_pass(state, ACROSS_PAGES, options_across_pages(state), jobs, error));
+    if (!state->failed_to_start) {
+        VERIFY_TRY(run_pass(state, ACROSS_PAGES, options_across_pages(state), jobs, error));
+    }
     gate_count_kernels(state->setting, &state->cases->expected->prompt,
                        &state->cases->runs[AS_GIVEN].free.tokens);
     if (!gate_judge_artifacts(state)) {
@@ -101,6 +118,7 @@ static void free_state(gate_state *state) {
     free(state->cases);
     json_decref(state->runtime);
     json_decref(state->departure.op);
+    buffer_free(&state->notice);
     buffer_free(&state->evidence);
     buffer_free(&state->next);
 }

@@ -82,15 +82,21 @@ static const char *text_of(const buffer *lines) {
     return lines->length ? lines->data : "";
 }
 
-static void describe(buffer *text, const gate_state *state) {
+static void describe_runs(buffer *text, const gate_state *state) {
     const json_t *runtime = state->runtime;
     buffer_format(text, "%s against %s (%s), %s v%lld\n", state->expected->path,
                   document_text(runtime, "device"), document_text(runtime, "device_name"),
                   document_text(runtime, "numerics"),
                   document_integer(runtime, "numerics_version"));
+    if (state->notice.length) buffer_format(text, "%s\n", state->notice.data);
     for (size_t i = 0; i < state->count; i++) describe_case(text, &state->cases[i], i);
     describe_passes(text, state);
-    buffer_format(text, "\nverdict: %s\n%s%s", state->verdict, text_of(&state->evidence),
+    buffer_text(text, "\n");
+}
+
+static void describe(buffer *text, const gate_state *state) {
+    if (!state->failed_to_start) describe_runs(text, state);
+    buffer_format(text, "verdict: %s\n%s%s", state->verdict, text_of(&state->evidence),
                   text_of(&state->next));
 }
 
@@ -146,11 +152,12 @@ static json_t *departure_json(const gate_departure *departure) {
 
 static json_t *result_json(const gate_state *state) {
     json_t *cases = json_array();
-    json_t *result = json_pack("{ss so so so sO so so}", "verdict", state->verdict, "evidence",
+    json_t *result = json_pack("{ss so so so sO so so so}", "verdict", state->verdict, "evidence",
                                document_string(text_of(&state->evidence)), "next",
                                document_string(state->next.data), "anchor",
                                document_string(state->expected->path), "runtime", state->runtime,
-                               "departure", departure_json(&state->departure), "cases", cases);
+                               "notice", document_string(state->notice.data), "departure",
+                               departure_json(&state->departure), "cases", cases);
     for (size_t i = 0; result && i < GATE_PASSES * state->count; i++) {
         if (json_array_append_new(cases, case_json(state, i % state->count, i / state->count))) {
             json_decref(result);
@@ -180,6 +187,7 @@ keel_status gate_report(const gate_state *state, finding *found, keel_error *err
     found->passed = strcmp(state->verdict, "pass") == 0 || strcmp(state->verdict, "near-tie") == 0;
     describe(&found->text, state);
     found->json = result_json(state);
-    const bool whole = found->json && !state->evidence.failed && !state->next.failed;
+    const bool whole =
+        found->json && !state->notice.failed && !state->evidence.failed && !state->next.failed;
     return whole ? KEEL_OK : VERIFY_FAIL_MEMORY(error);
 }

@@ -37,7 +37,9 @@ typedef struct gate_departure {
 typedef struct gate_state {
     const gate_setting *setting;
     const anchor *expected;
-    json_t *runtime; /* from gate_note_runtime */
+    json_t *runtime;      /* from gate_note_runtime; only its "model" if the device never started */
+    buffer notice;        /* the runtime's */
+    bool failed_to_start; /* in either pass; the runs that this prevented have the error */
     gate_pass passes[GATE_PASSES];
     gate_case *cases;
     size_t count;

@@ -81,7 +81,9 @@ bool gate_judge_artifacts(gate_state *state) {
     if (!is_model_of(state, state->expected, owners[1]) || !fits_vocabulary(state)) {
         buffer_text(&state->next, "Check the model that the anchor was made with.\n");
     }
-    if (document && !anchor_compare_profiles(state->runtime, document, owners, &state->evidence)) {
+    const bool has_profile = json_object_get(state->runtime, "numerics");
+    if (document && has_profile &&
+        !anchor_compare_profiles(state->runtime, document, owners, &state->evidence)) {
         buffer_text(&state->next, "Check again with");
         add_profile_flags(&state->next, document);
         buffer_text(&state->next, ", on a release that has the anchor's version of it.\n");
@@ -92,6 +94,14 @@ bool gate_judge_artifacts(gate_state *state) {
 }
 
 /* ---- execution ---- */
+
+static bool device_does_not_start(gate_state *state) {
+    if (!state->failed_to_start) return false;
+    buffer_format(&state->evidence, "The device did not start: %s.\n",
+                  case_run_message(&state->cases->runs[ACROSS_PAGES].free));
+    buffer_text(&state->next, "Check the device by itself:\n  keel doctor\n");
+    return true;
+}
 
 static void describe_op(buffer *evidence, const json_t *op) {
     const bool not_finite = json_is_true(json_object_get(op, "not_finite"));
@@ -331,11 +341,17 @@ void gate_judge(gate_state *state) {
         bool (*applies)(gate_state *state);
         const char *verdict;
     } RULES[] = {
-        {departs_from_reference, "execution"}, {device_fails, "execution"},
-        {departs_from_itself, "execution"},    {departs_from_oracle, "execution"},
-        {case_is_refused, "inconclusive"},     {anchor_is_outvoted, "anchor"},
-        {oracle_lacks_a_case, "inconclusive"}, {all_equal, "pass"},
-        {only_near_ties, "near-tie"},          {name_what_is_missing, "inconclusive"},
+        {device_does_not_start, "execution"},
+        {departs_from_reference, "execution"},
+        {device_fails, "execution"},
+        {departs_from_itself, "execution"},
+        {departs_from_oracle, "execution"},
+        {case_is_refused, "inconclusive"},
+        {anchor_is_outvoted, "anchor"},
+        {oracle_lacks_a_case, "inconclusive"},
+        {all_equal, "pass"},
+        {only_near_ties, "near-tie"},
+        {name_what_is_missing, "inconclusive"},
     };
     for (size_t i = 0; !state->verdict; i++) {
         if (RULES[i].applies(state)) state->verdict = RULES[i].verdict;

@@ -45,6 +45,9 @@ static void write_setting(const probe_record *record, buffer *out) {
                   document_text(document, "device"),
                   json_is_true(json_object_get(document, "graphs")) ? "on" : "off", repeats,
                   repeats == 1 ? "" : "s");
+    if (json_object_get(document, "notice")) {
+        buffer_format(out, "%s\n", document_text(document, "notice"));
+    }
     write_member(out, "lengths ", document, "lengths");
     write_member(out, ", last rows ", document, "last_rows");
     write_member(out, ", microbatches ", document, "microbatches");

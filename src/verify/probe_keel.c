@@ -7,6 +7,7 @@ typedef struct keel_rows {
     keel_model *model;
     const keel_tokenizer *tokenizer;
     keel_options options;
+    probe_record *record;
     receipt *kept;
     keel_context *context;
 } keel_rows;
@@ -47,6 +48,10 @@ static keel_status start(probe_engine *engine, const probe_shape *shape, probe_c
     const keel_runtime_info *runtime = keel_context_get_info(self->context);
     snprintf(engine->device, sizeof engine->device, "%s (%s), numerics %s v%d", runtime->device,
              runtime->device_name, runtime->numerics, runtime->numerics_version);
+    if (runtime->notice) {
+        probe_record_set(self->record, self->record->document, "notice",
+                         document_string(runtime->notice));
+    }
     receipt_add_runtime(self->kept, runtime, &self->options);
     if (!counter) return KEEL_OK;
     const keel_observer observer = {
@@ -77,7 +82,7 @@ static void stop(probe_engine *engine) {
 keel_status probe_keel(keel_model *model, const keel_options *options,
                        const probe_settings *settings, probe_record *record, receipt *kept,
                        keel_error *error) {
-    keel_rows self = {.model = model, .options = *options, .kept = kept};
+    keel_rows self = {.model = model, .options = *options, .record = record, .kept = kept};
     VERIFY_TRY(keel_model_get_tokenizer(model, &self.tokenizer, error));
     self.engine = (probe_engine){.name = "keel",
                                  .vocabulary = keel_model_get_info(model)->vocabulary_size,

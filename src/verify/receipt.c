@@ -147,6 +147,7 @@ void receipt_add_runtime(receipt *self, const keel_runtime_info *runtime,
                           document_string(runtime->device_name), "numerics", runtime->numerics,
                           "numerics_version", runtime->numerics_version, "threads",
                           runtime->threads, "driver", runtime->driver));
+    if (runtime->notice) append_once(self, "notices", document_string(runtime->notice));
     receipt_add_libraries(self, NULL);
     if (!options) return;
     if (options->expand_weights) receipt_mark_diagnostic(self, "the weights are expanded");
@@ -217,8 +218,9 @@ static void describe_process(receipt *self, const char *command, int argc, char 
                   source_commit[0] ? source_commit : NULL, "clean", source_is_clean));
     set(self, document, "system", machine_system());
     set(self, document, "environment", machine_environment());
-    json_t *empty = json_pack("{s[] s[] s[] sn sn s{} s[] s[]}", "labels", "diagnostic", "devices",
-                              "model", "comparator", "kernels", "cases", "files");
+    json_t *empty =
+        json_pack("{s[] s[] s[] s[] sn sn s{} s[] s[]}", "labels", "diagnostic", "devices",
+                  "notices", "model", "comparator", "kernels", "cases", "files");
     if (json_object_update_new(document, empty) != 0) (void)VERIFY_FAIL_MEMORY(&self->failure);
     add_code(self, "program", "/proc/self/exe");
 

@@ -33,8 +33,9 @@ void receipt_add_comparator(receipt *self, const char *path);
  * NULL-terminated `comparator_names` belong to the comparator; it may be NULL. */
 void receipt_add_libraries(receipt *self, const char *const *comparator_names);
 
-/* Notes Keel's device and its driver's libraries, so call it while the engine or context lives.
- * Options that turn a fast path off make the run diagnostic. Once for each device that is used. */
+/* Notes Keel's device, its notice and its driver's libraries, so call it while the engine or
+ * context lives. Options that turn a fast path off make the run diagnostic. Once for each device
+ * that is used. */
 void receipt_add_runtime(receipt *self, const keel_runtime_info *runtime,
                          const keel_options *options);
 

@@ -26,6 +26,7 @@ from gate_files import (
     write_lines,
     write_npy_layout,
 )
+from hip_double import use_double
 from program import batch, keel, user, write_scripted_model
 
 COMMITTED = Path(__file__).parents[1] / "anchors" / "smollm2-portable.json"
@@ -249,6 +250,24 @@ def test_a_faulty_kernel_outranks_a_near_tie(faulty, model, anchor, tmp_path, mo
     for fault, flags in [("head_norm", []), ("page", ["--reference-cases", 0])]:
         monkeypatch.setenv("KEEL_FAULT", fault)
         check(faulty, model, path, "execution", "--near-tie", 100, *flags)
+
+
+def test_a_gpu_that_fails_its_start_up_check(build, model, anchor, tmp_path, monkeypatch):
+    use_double(build, monkeypatch, wrong="portable_thin")
+    receipt = tmp_path / "receipt.json"
+    report = check(build, model, anchor, "execution", "--device", "rocm", "--receipt", receipt)
+    assert "the op layers.0." in report["evidence"]
+    assert first_differences(report) == [0] * 6
+    assert read_json(receipt)["outcome"]["verdict"] == "execution"
+    other = write_checkpoint(tmp_path / "other", rms_norm_eps=1e-5)
+    check(build, other, anchor, "artifact", "--device", "rocm")
+
+    report = check(build, model, anchor, "pass", "--device", "auto", "--receipt", receipt)
+    assert report["runtime"]["device"] == "cpu"
+    assert "failed its start-up check" in report["notice"]
+    assert read_json(receipt)["notices"] == [report["notice"]]
+    text = keel(build, "gate", "check", model, anchor, *ENGINE, "--device", "auto").stdout
+    assert report["notice"] in text
 
 
 def test_a_nan_in_a_weight(build, anchor, tmp_path):

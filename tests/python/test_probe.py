@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from hip_double import use_double
 from program import ID, VOCABULARY, keel, scripted_logits, write_scripted_model
 from safetensors.numpy import load_file, save_file
 
@@ -60,6 +61,16 @@ def test_a_model_needs_no_tokenizer(build, tmp_path):
     model = write_scripted_model(tmp_path, tokenizer=False)
     assert "identical: " in keel(build, "probe", model).stdout
     assert "needs a model with a tokenizer" in probe(build, model, "--prompt=a", status=2)["error"]
+
+
+def test_it_says_why_it_passed_over_a_gpu(build, scripted, tmp_path, monkeypatch):
+    use_double(build, monkeypatch, wrong="portable_thin")
+    flags = ["--lengths=2", "--repeats=1", "--receipt", tmp_path / "a.json"]
+    text = keel(build, "probe", scripted, *flags).stdout
+    notice = json.loads((tmp_path / "a.probe.json").read_text())["notice"]
+    assert "failed its start-up check" in notice
+    assert notice in text
+    assert json.loads((tmp_path / "a.json").read_text())["notices"] == [notice]
 
 
 def test_nan_is_corruption_even_when_it_repeats(build, scripted, tmp_path):
