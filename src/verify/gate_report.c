@@ -169,14 +169,34 @@ static json_t *result_json(const gate_state *state) {
 
 /* ---- All three ---- */
 
+static bool has_verdict(const gate_state *state, const char *verdict) {
+    return strcmp(state->verdict, verdict) == 0;
+}
+
+/* Any other verdict has found a fault, which a small gap does not excuse. */
+static bool is_excused_as_near_tie(const gate_state *state, const gate_case *one, size_t pass) {
+    if (!has_verdict(state, "near-tie") && !has_verdict(state, "inconclusive")) return false;
+    return !state->expected->document && gate_largest_gap(one, pass) <= state->setting->near_tie;
+}
+
+/* Writes nothing for a run that passes. */
+static void describe_failure(buffer *text, const gate_state *state, const gate_case *one,
+                             size_t pass) {
+    if (one->runs[pass].difference != NOWHERE && !is_excused_as_near_tie(state, one, pass)) {
+        describe_difference(text, one, pass);
+    }
+    if (has_verdict(state, "execution") && gate_find_oracle_departure(state, one, pass)) {
+        buffer_format(text, "%sthe logprobs depart from the oracle's", text->length ? "; " : "");
+    }
+}
+
 static void add_to_receipt(const gate_state *state, size_t index, size_t pass) {
-    const gate_case *one = &state->cases[index];
     char name[64];
     snprintf(name, sizeof name, "%s case %zu", PASS_NAMES[pass], index);
     buffer failure = {0};
-    const bool differs = one->runs[pass].difference != NOWHERE;
-    if (differs) describe_difference(&failure, one, pass);
-    receipt_add_case(state->setting->receipt, name, differs ? text_of(&failure) : NULL);
+    describe_failure(&failure, state, &state->cases[index], pass);
+    const bool fails = failure.length || failure.failed;
+    receipt_add_case(state->setting->receipt, name, fails ? text_of(&failure) : NULL);
     buffer_free(&failure);
 }
 
@@ -184,7 +204,7 @@ keel_status gate_report(const gate_state *state, finding *found, keel_error *err
     for (size_t i = 0; i < GATE_PASSES * state->count; i++) {
         add_to_receipt(state, i % state->count, i / state->count);
     }
-    found->passed = strcmp(state->verdict, "pass") == 0 || strcmp(state->verdict, "near-tie") == 0;
+    found->passed = has_verdict(state, "pass") || has_verdict(state, "near-tie");
     describe(&found->text, state);
     found->json = result_json(state);
     const bool whole =

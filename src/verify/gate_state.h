@@ -75,6 +75,10 @@ static inline float gap_of(const scored_token *forced) {
 /* The largest from the first difference on: 0 with no difference, NAN if some were not scored. */
 float gate_largest_gap(const gate_case *one, size_t pass);
 
+/* The tokens, free or else forced, whose logprobs depart from the oracle's; NULL if none do. */
+const buffer *gate_find_oracle_departure(const gate_state *state, const gate_case *one,
+                                         size_t pass);
+
 /* Also gives the receipt its cases. */
 keel_status gate_report(const gate_state *state, finding *found, keel_error *error);
 

@@ -182,15 +182,24 @@ static bool departs_from_itself(gate_state *state) {
     return false;
 }
 
+const buffer *gate_find_oracle_departure(const gate_state *state, const gate_case *one,
+                                         size_t pass) {
+    const anchor *oracle = state->setting->oracle;
+    const buffer *runs[] = {&one->runs[pass].free.tokens, &one->runs[pass].forced.tokens};
+    for (size_t i = 0; oracle && i < sizeof runs / sizeof *runs; i++) {
+        if (oracle_compare(oracle, &one->expected->prompt, runs[i]).nats > tolerance_of(state))
+            return runs[i];
+    }
+    return NULL;
+}
+
 static bool departs_from_oracle(gate_state *state) {
-    const float tolerance = tolerance_of(state);
-    for (size_t i = 0; state->setting->oracle && i < 2 * state->count; i++) {
-        const gate_case *one = &state->cases[i / 2];
-        const buffer *prompt = &one->expected->prompt;
-        const buffer *tokens = i % 2 ? &one->runs->forced.tokens : &one->runs->free.tokens;
+    for (size_t i = 0; i < state->count; i++) {
+        const buffer *prompt = &state->cases[i].expected->prompt;
+        const buffer *tokens = gate_find_oracle_departure(state, &state->cases[i], AS_GIVEN);
+        if (!tokens) continue;
         const oracle_error found = oracle_compare(state->setting->oracle, prompt, tokens);
-        if (found.nats <= tolerance) continue;
-        oracle_describe(&state->evidence, "Keel's", i / 2, &found, tolerance);
+        oracle_describe(&state->evidence, "Keel's", i, &found, tolerance_of(state));
         suggest_device_trace(state, AS_GIVEN, prompt, tokens, found.position);
         suggest_trace(state, "python scripts/oracle.py", prompt, tokens, found.position);
         buffer_text(&state->next, " -o oracle.npz\n  keel diff device.npz oracle.npz\n");

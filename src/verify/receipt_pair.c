@@ -134,6 +134,23 @@ static void pair_cases(pairing *pair) {
     json_decref(unpaired);
 }
 
+static json_t *verdict_as_case(const json_t *document) {
+    const json_t *outcome = json_object_get(document, "outcome");
+    const bool failed = document_integer(outcome, "exit_status");
+    return json_pack("{ss ss?}", "name", "verdict", "failure",
+                     failed ? document_text(outcome, "verdict") : NULL);
+}
+
+/* A gate can fail while all its cases pass, as with the oracle of another model. */
+static void pair_gate_verdicts(pairing *pair) {
+    if (!is_completed(pair->baseline) || !is_completed(pair->candidate)) return;
+    json_t *before = verdict_as_case(pair->baseline), *after = verdict_as_case(pair->candidate);
+    pair->failed |= !before || !after;
+    pair_case(pair, before, after);
+    json_decref(before);
+    json_decref(after);
+}
+
 static json_t *explain_refusal(pairing *pair) {
     if (!pair->refused_ratio) return json_null();
     json_t *reasons = json_object_get(pair->baseline, "diagnostic");
@@ -162,6 +179,7 @@ static keel_status pair_documents(pairing *pair, const char *baseline, const cha
                                   describe_run(pair, "candidate", candidate, pair->candidate));
     failed |= json_object_set_new(result, "differences", list_differences(pair));
     pair_cases(pair);
+    if (strncmp(command, "gate ", strlen("gate ")) == 0) pair_gate_verdicts(pair);
     failed |= json_object_set_new(result, "cases", pair->cases);
     failed |= json_object_set_new(result, "ratios_refused", explain_refusal(pair));
     return failed || pair->failed ? VERIFY_FAIL_MEMORY(error) : KEEL_OK;

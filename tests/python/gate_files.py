@@ -134,5 +134,11 @@ def check(build, model, anchor, verdict, *flags):
     return report
 
 
+def paired(build, baseline, candidate, status):
+    """The result of each case of two receipts, by its name."""
+    cases = diff(build, baseline, candidate, status=status)["cases"]
+    return {case["name"]: case["result"] for case in cases}
+
+
 def first_differences(report):
     return [case["first_difference"] for case in report["cases"]]

@@ -16,6 +16,7 @@ from gate_files import (
     diff,
     first_differences,
     load_weights,
+    paired,
     read_json,
     record,
     save_weights,
@@ -315,3 +316,19 @@ def test_receipts_pair_and_notice_a_cut_short_anchor(build, model, anchor, tmp_p
     lines[1]["token_ids"][2] += 1
     check(build, model, write_lines(path, lines), "inconclusive", "--receipt", bad)
     assert "anchor case 1" in keel(build, "diff", good, bad, status=1).stdout
+
+
+def test_a_near_tie_is_no_failure_in_a_receipt(build, model, anchor, tmp_path):
+    lines, path = token_lines(anchor), tmp_path / "tokens.jsonl"
+    exact, tied, wrong = (tmp_path / f"{name}.json" for name in ["exact", "tied", "wrong"])
+    (_, high), (second, low) = read_json(anchor)["cases"][0]["top_logprobs"][-1][:2]
+    flags = ["--near-tie", (high - low) * 1.01, "--receipt"]
+    check(build, model, write_lines(path, lines), "pass", *flags, exact)
+    lines[0]["token_ids"][-1] = second
+    check(build, model, write_lines(path, lines), "near-tie", *flags, tied)
+    assert set(paired(build, exact, tied, status=0).values()) == {"pass"}
+
+    lines[1]["token_ids"][2] += 1
+    check(build, model, write_lines(path, lines), "inconclusive", *flags, wrong)
+    failed = [name for name, result in paired(build, tied, wrong, 1).items() if result != "pass"]
+    assert failed == ["anchor case 1", "page-boundary case 1", "verdict"]

@@ -16,6 +16,7 @@ from gate_files import (
     check,
     diff,
     load_weights,
+    paired,
     read_json,
     record,
     save_weights,
@@ -124,6 +125,28 @@ def test_an_oracle_that_lacks_a_case_or_is_cut_short(build, model, anchor, oracl
     path.write_bytes(oracle.read_bytes()[:-500])
     result = keel(build, "gate", "check", model, anchor, "--oracle", path, status=2)
     assert "cut short" in result.stderr
+
+
+def test_receipts_pair_on_what_only_the_oracle_shows(build, model, anchor, oracle, tmp_path):
+    def receipt(verdict, document):
+        path, kept = write_json(tmp_path / "oracle.json", document), tmp_path / f"{verdict}.json"
+        check(build, model, anchor, verdict, "--oracle", path, "--receipt", kept)
+        return kept
+
+    def not_passing(baseline, candidate, status):
+        results = paired(build, baseline, candidate, status)
+        return {name: result for name, result in results.items() if result != "pass"}
+
+    document = read_json(oracle)
+    good = receipt("pass", document)
+    other = receipt("artifact", document | {"model": document["model"] | {"config": "0" * 64}})
+    document["cases"][2]["top_logprobs"][5][0][1] -= 0.2
+    departing = receipt("execution", document)
+    names = ["anchor case 2", "page-boundary case 2", "verdict"]
+    assert not_passing(good, departing, 1) == dict.fromkeys(names, "new failure")
+    assert not_passing(departing, good, 0) == dict.fromkeys(names, "fixed")
+    assert not_passing(good, other, 1) == {"verdict": "new failure"}
+    assert not_passing(other, other, 0) == {"verdict": "same failure"}
 
 
 # ---- keel gate replace ----
