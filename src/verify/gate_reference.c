@@ -62,8 +62,7 @@ static keel_status find_op(gate_state *state, keel_error *error) {
     gate_departure *departure = &state->departure;
     keel_model *model = state->setting->model;
     const gate_case *one = &state->cases[departure->case_index];
-    const buffer *prompt = &one->expected->prompt,
-                 *tokens = &one->runs[departure->pass].free.tokens;
+    const buffer *prompt = &one->expected->prompt, *tokens = departure->tokens;
     const keel_options options = reference_options(state);
     trace reference = {0};
     keel_status status =
@@ -103,8 +102,7 @@ static size_t doubtful_length(const gate_case *one) {
 
 /* With equal logits and another token, the fault is the sampler's. */
 static void note_departure(gate_state *state, gate_departure departure, const buffer *reference) {
-    const buffer *tokens = &state->cases[departure.case_index].runs[departure.pass].free.tokens;
-    const scored_token *ours = token_at(tokens, departure.position);
+    const scored_token *ours = token_at(departure.tokens, departure.position);
     const scored_token *theirs = token_at(reference, departure.position);
     if (ours && theirs && ours->logits_hash == theirs->logits_hash) {
         departure.op = json_pack("{ss}", "name", "sample");
@@ -112,26 +110,43 @@ static void note_departure(gate_state *state, gate_departure departure, const bu
     state->departure = departure;
 }
 
+/* A `length` of 0 scores the anchor's tokens instead of generating. */
 static keel_status compare_case(gate_state *state, const openai_service *service, size_t index,
                                 size_t length, keel_error *error) {
+    const bool forced = !length;
     gate_case *one = &state->cases[index];
     case_run reference = {0};
-    case_run_all(service, &(case_job){one->expected, length, false, &reference}, 1);
+    case_run_all(service, &(case_job){one->expected, length, forced, &reference}, 1);
     const keel_status status =
         was_refused(&reference) ? VERIFY_FAIL(error, "%s", case_run_message(&reference)) : KEEL_OK;
     for (size_t pass = 0; status == KEEL_OK && pass < GATE_PASSES; pass++) {
-        const case_run *run = &one->runs[pass].free;
+        const case_run *run = forced ? &one->runs[pass].forced : &one->runs[pass].free;
         const size_t position = first_difference(&run->tokens, &reference.tokens);
-        const bool agrees = position >= length;
+        const bool agrees = forced ? position == NOWHERE : position >= length;
         one->reference = agrees ? REFERENCE_AGREES : REFERENCE_DEPARTS;
         if (agrees && run->status == KEEL_OK) continue;
         const gate_departure departure = {
-            true, agrees, index, pass, agrees ? token_count(&run->tokens) : position, NULL};
+            true,         agrees, index, pass, agrees ? token_count(&run->tokens) : position,
+            &run->tokens, NULL};
         note_departure(state, departure, &reference.tokens);
         break;
     }
     case_run_free(&reference);
     return status;
+}
+
+/* The oracle may outvote another engine's token at any gap, so the reference must see those too. */
+static bool has_later_gap_to_vote_on(const gate_state *state, const gate_case *one) {
+    if (!state->setting->oracle || state->expected->document) return false;
+    for (size_t pass = 0; pass < GATE_PASSES; pass++) {
+        if (!one->runs[pass].forced.tokens.length || was_refused(&one->runs[pass].forced))
+            return false;
+    }
+    const gate_run *run = &one->runs[AS_GIVEN];
+    for (size_t i = run->difference + 1; i < token_count(&run->forced.tokens); i++) {
+        if (is_gap(token_at(&run->forced.tokens, i))) return true;
+    }
+    return false;
 }
 
 static keel_status compare_cases(gate_state *state, keel_engine **engine, keel_error *error) {
@@ -148,6 +163,9 @@ static keel_status compare_cases(gate_state *state, keel_engine **engine, keel_e
         }
         const openai_service service = case_service(setting->model, *engine);
         VERIFY_TRY(compare_case(state, &service, i, length, error));
+        if (!state->departure.found && has_later_gap_to_vote_on(state, &state->cases[i])) {
+            VERIFY_TRY(compare_case(state, &service, i, 0, error));
+        }
         left--;
     }
     return KEEL_OK;

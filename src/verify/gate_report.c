@@ -16,10 +16,6 @@ static size_t pages_used(const gate_state *state, const gate_case *one, size_t p
     return generated ? (id_count(&one->expected->prompt) + generated - 2) / size + 1 : 0;
 }
 
-static bool is_gap(const scored_token *forced) {
-    return forced->token != forced->top[0].token;
-}
-
 /* ---- Text ---- */
 
 /* These words stay the same as long as the fault does. */

@@ -31,6 +31,7 @@ typedef struct gate_departure {
     bool found;
     bool reference_agrees; /* neither is finite */
     size_t case_index, pass, position;
+    const buffer *tokens; /* the device's, free or forced */
     json_t *op; /* {"name", "kernel", "weight", "row", "not_finite"}; NULL if none was found */
 } gate_departure;
 
@@ -70,6 +71,10 @@ void gate_judge(gate_state *state);
 /* How far below the likeliest token a forced one lies, in nats. */
 static inline float gap_of(const scored_token *forced) {
     return forced->top[0].logprob - forced->logprob;
+}
+
+static inline bool is_gap(const scored_token *forced) {
+    return forced->token != forced->top[0].token;
 }
 
 /* The largest from the first difference on: 0 with no difference, NAN if some were not scored. */

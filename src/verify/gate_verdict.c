@@ -138,7 +138,7 @@ static bool departs_from_reference(gate_state *state) {
         buffer_text(&state->next, "Compare the model's files with their source.\n");
     } else if (document_text(departure->op, "kernel")[0]) {
         const gate_case *one = &state->cases[departure->case_index];
-        const buffer *tokens = &one->runs[departure->pass].free.tokens;
+        const buffer *tokens = departure->tokens;
         suggest_device_trace(state, departure->pass, &one->expected->prompt, tokens,
                              departure->position);
         suggest_trace(state, "keel", &one->expected->prompt, tokens, departure->position);
@@ -226,6 +226,37 @@ static bool oracle_prefers_keel(gate_state *state, size_t index) {
     return true;
 }
 
+/* Keel and the oracle may part on a near-tie of their own, and yet both reject the anchor's token.
+ */
+static bool both_reject(const scored_token *ours, const scored_token *oracles, float near_tie) {
+    float logprob;
+    if (!is_gap(ours)) return false;
+    if (oracles->top[0].token == ours->top[0].token) return true;
+    return find_logprob(oracles, ours->token, &logprob) &&
+           fminf(gap_of(ours), oracles->top[0].logprob - logprob) > near_tie;
+}
+
+/* Keel's own anchors may be sampled, so a gap says nothing against them. */
+static bool oracle_confirms_a_gap(gate_state *state, size_t index) {
+    if (state->expected->document) return false;
+    const gate_case *one = &state->cases[index];
+    const buffer *forced = &one->runs->forced.tokens;
+    const oracle_error found =
+        oracle_compare(state->setting->oracle, &one->expected->prompt, forced);
+    for (size_t position = one->runs->difference; position < found.covered; position++) {
+        const scored_token *ours = token_at(forced, position);
+        if (!both_reject(ours, token_at(found.scores, position), state->setting->near_tie))
+            continue;
+        buffer_format(
+            &state->evidence,
+            "At case %zu, position %zu, this device, the CPU reference and the oracle all "
+            "reject the anchor's %d, which is %.3g nat below %d.\n",
+            index, position, ours->token, (double)gap_of(ours), ours->top[0].token);
+        return true;
+    }
+    return false;
+}
+
 static bool oracle_rejects_logprobs(gate_state *state, size_t index) {
     const anchor_case *expected = state->cases[index].expected;
     const oracle_error found =
@@ -240,7 +271,8 @@ static bool anchor_is_outvoted(gate_state *state) {
     bool outvoted = false;
     for (size_t i = 0; state->setting->oracle && i < state->count; i++) {
         if (state->cases[i].reference != REFERENCE_AGREES) continue;
-        outvoted |= oracle_prefers_keel(state, i) || oracle_rejects_logprobs(state, i);
+        outvoted |= oracle_prefers_keel(state, i) || oracle_confirms_a_gap(state, i) ||
+                    oracle_rejects_logprobs(state, i);
     }
     if (!outvoted) return false;
     buffer_text(&state->next, state->expected->document
@@ -334,7 +366,9 @@ static bool name_what_is_missing(gate_state *state) {
                   (double)tolerance_of(state));
     const json_t *recorded = state->expected->document;
     if (!recorded) {
-        buffer_text(&state->next, "Check again with a smaller --tolerance.\n");
+        buffer_text(&state->next,
+                    "The gaps may be rounding. Check again with less of it, by --numerics portable "
+                    "--expand-weights, or with a larger --near-tie.\n");
         return true;
     }
     buffer_format(&state->next,

@@ -7,6 +7,7 @@ import json
 import os
 
 import numpy as np
+import pytest
 from program import keel
 from safetensors.numpy import load_file, save_file
 
@@ -114,6 +115,13 @@ def trace(build, model, *flags, tokens=TOKENS):
     return json.loads(
         keel(build, "trace", model, "--token-ids", ids, "--json", *ENGINE, *flags).stdout
     )
+
+
+def faulty_build(build, model):
+    """The folder of a program whose tuned CPU kernels go wrong as KEEL_FAULT says."""
+    if DEVICE != "cpu" or trace(build, model)["device_name"] == "scalar":
+        pytest.skip("the faults are planted in the tuned CPU kernels")
+    return build / "tests" / "faulty"
 
 
 def diff(build, a, b, *flags, status):

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gate_files import (
-    DEVICE,
     ENGINE,
     REQUESTS,
     check,
     diff,
+    faulty_build,
     first_differences,
     load_weights,
     paired,
@@ -21,7 +21,6 @@ from gate_files import (
     record,
     save_weights,
     token_lines,
-    trace,
     write_checkpoint,
     write_json,
     write_lines,
@@ -47,10 +46,7 @@ def anchor(build, model):
 
 @pytest.fixture
 def faulty(build, model):
-    """The folder of a program whose tuned CPU kernels go wrong as KEEL_FAULT says."""
-    if DEVICE != "cpu" or trace(build, model)["device_name"] == "scalar":
-        pytest.skip("the faults are planted in the tuned CPU kernels")
-    return build / "tests" / "faulty"
+    return faulty_build(build, model)
 
 
 def test_smollm2_gives_the_committed_anchor(build, smollm2):

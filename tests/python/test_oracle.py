@@ -15,6 +15,7 @@ from gate_files import (
     TOKENS,
     check,
     diff,
+    faulty_build,
     load_weights,
     paired,
     read_json,
@@ -27,7 +28,7 @@ from gate_files import (
     write_lines,
     write_npy_layout,
 )
-from program import keel
+from program import batch, keel
 from test_accuracy import HYBRID_EXPERTS, randomize
 
 MAIN = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "oracle.py"))["main"]
@@ -94,6 +95,65 @@ def test_a_wrong_token_is_the_anchors_fault_even_within_a_near_tie(build, model,
         assert "case 1, position 9" in report["evidence"]
     # The reference has a vote too.
     check(build, model, path, "inconclusive", "--oracle", oracle, "--reference-cases", 0)
+
+
+def with_a_tie(build, model, anchor, folder, last_token_shift):
+    """Tokens with Keel's runner-up at position 1, and an oracle that puts it first. Gives the
+    arguments of `check` that follow the verdict too."""
+    case = read_json(anchor)["cases"][0]
+    (_, high), (second, low) = case["top_logprobs"][1][:2]
+    start = [case["token_ids"][0], second]
+    request = {"prompt": case["prompt"] + start, "max_tokens": 10, "return_token_ids": True}
+    (answer,) = batch(build, model, [request], "--temperature", 0, *ENGINE)
+    tokens = start + answer["choices"][0]["token_ids"]
+    tokens[-1] += last_token_shift
+    path = write_lines(folder / "tokens.jsonl", [{"prompt": case["prompt"], "token_ids": tokens}])
+    document = read_json(run_oracle("score", model, path, folder / "oracle.json"))
+    for scored in document["cases"]:
+        put_runner_up_first(scored["top_logprobs"][1])
+    margin = (high - low) * 1.01
+    oracle = write_json(folder / "oracle.json", document)
+    return path, ["--oracle", oracle, "--tolerance", margin, "--near-tie", margin]
+
+
+def put_runner_up_first(top):
+    top[0][0], top[1][0] = top[1][0], top[0][0]
+
+
+def test_a_near_tie_alone_leaves_the_anchor_standing(build, model, anchor, tmp_path):
+    path, flags = with_a_tie(build, model, anchor, tmp_path, last_token_shift=0)
+    check(build, model, path, "near-tie", *flags)
+    advice = check(build, model, path, "inconclusive", *flags, "--near-tie", 0)["next"]
+    assert ("--near-tie" in advice, "--tolerance" in advice) == (True, False)
+
+
+def test_a_near_tie_does_not_hide_a_later_wrong_token(build, model, anchor, tmp_path):
+    path, flags = with_a_tie(build, model, anchor, tmp_path, last_token_shift=1)
+    for more in [], ["--near-tie", 100]:
+        assert "position 11" in check(build, model, path, "anchor", *flags, *more)["evidence"]
+
+    # Keel and the oracle need not agree on what the token should have been.
+    document = read_json(tmp_path / "oracle.json")
+    put_runner_up_first(document["cases"][0]["top_logprobs"][11])
+    write_json(tmp_path / "oracle.json", document)
+    check(build, model, path, "anchor", *flags, "--tolerance", 100)
+
+
+def test_the_reference_votes_on_a_later_gap_too(build, model, anchor, tmp_path, monkeypatch):
+    path, flags = with_a_tie(build, model, anchor, tmp_path, last_token_shift=1)
+    monkeypatch.setenv("KEEL_FAULT", "late")
+    departure = check(faulty_build(build, model), model, path, "execution", *flags)["departure"]
+    assert (departure["position"], departure["op"]["name"]) == (9, "layers.0.attn.attend")
+
+
+def test_the_gaps_of_a_sampled_anchor_do_not_outvote_it(build, model, tmp_path):
+    path = tmp_path / "anchor.json"
+    record(build, model, path, requests=[REQUESTS[0] | {"temperature": 2, "seed": 1}])
+    oracle = run_oracle("score", model, path, tmp_path / "oracle.json")
+    document = read_json(path)
+    document["cases"][0]["logits_hashes"][0] = "f" * 16
+    report = check(build, model, write_json(path, document), "inconclusive", "--oracle", oracle)
+    assert report["cases"][0]["gaps"]
 
 
 def test_wrong_logprobs_are_the_anchors_fault_but_a_hash_alone_is_undecided(

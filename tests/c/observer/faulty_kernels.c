@@ -6,7 +6,7 @@
 
 #include "backends/cpu/isa.h"
 
-enum { MOST_PAGES = 64, USUAL_PAGE_SIZE = 16 };
+enum { MOST_PAGES = 64, USUAL_PAGE_SIZE = 16, LATE_POSITION = 14 };
 
 static const kl_cpu_kernels *sound;
 static kl_cpu_kernels faulty;
@@ -40,6 +40,17 @@ static void attend_to_wrong_page(kl_weighted_sum *parts, const kl_query *queries
     sound->profiles[KL_PORTABLE].attend_split(parts, queries, query_count, &wrong, start, shape);
 }
 
+/* Leaves the first positions of every case sound. */
+static void attend_imprecisely_late(kl_weighted_sum *parts, const kl_query *queries,
+                                    int32_t query_count, const kl_head_cache *cache, int32_t start,
+                                    const kl_attention_shape *shape) {
+    for (int32_t i = 0; i < query_count; i++) {
+        kl_query query = queries[i];
+        if (query.length > LATE_POSITION) query.values[0] += 0.001F;
+        sound->profiles[KL_PORTABLE].attend_split(&parts[i], &query, 1, cache, start, shape);
+    }
+}
+
 static void wrong_sample(kl_sample *sample, const float *logits, void *scratch, int32_t vocabulary,
                          const kl_sampling *how, const kl_logit_edit *edits, const uint32_t *mask) {
     sound->sample(sample, logits, scratch, vocabulary, how, edits, mask);
@@ -62,6 +73,7 @@ keel_status __wrap_kl_cpu_isa_choose(const char *name, const kl_cpu_isa **isa, k
     if (is_planted("nan")) faulty.swiglu = nan_swiglu;
     if (is_planted("head_norm")) faulty.head_norm = wrong_head_norm;
     if (is_planted("page")) faulty.profiles[KL_PORTABLE].attend_split = attend_to_wrong_page;
+    if (is_planted("late")) faulty.profiles[KL_PORTABLE].attend_split = attend_imprecisely_late;
     if (is_planted("sample")) faulty.sample = wrong_sample;
     faulty_isa = **isa;
     faulty_isa.kernels = &faulty;
