@@ -332,6 +332,22 @@ float gate_largest_gap(const gate_case *one, size_t pass) {
     return largest;
 }
 
+static bool note_cases_without_reference(gate_state *state) {
+    size_t differing = 0, unseen = 0;
+    for (size_t i = 0; i < state->count; i++) {
+        const gate_case *one = &state->cases[i];
+        if (one->runs->difference == NOWHERE) continue;
+        differing++;
+        unseen += one->reference == REFERENCE_NOT_RUN;
+    }
+    if (!unseen) return false;
+    buffer_format(&state->evidence,
+                  "The CPU reference has not run %zu of the %zu cases that differ.\n", unseen,
+                  differing);
+    buffer_text(&state->next, "Check again without --reference-cases.\n");
+    return true;
+}
+
 static bool only_near_ties(gate_state *state) {
     if (state->expected->document) return false;
     float largest = 0;
@@ -342,20 +358,12 @@ static bool only_near_ties(gate_state *state) {
     const bool within = largest <= state->setting->near_tie;
     buffer_format(&state->evidence, "The largest gap is %.3g nat, %s --near-tie %g.\n",
                   (double)largest, within ? "within" : "past", (double)state->setting->near_tie);
+    if (within) note_cases_without_reference(state);
     return within;
 }
 
 static bool name_what_is_missing(gate_state *state) {
-    bool consulted = true;
-    for (size_t i = 0; i < state->count; i++) {
-        const gate_case *one = &state->cases[i];
-        if (one->runs->difference != NOWHERE && !one->reference) consulted = false;
-    }
-    if (!consulted) {
-        buffer_text(&state->evidence, "The CPU reference has not run every case that differs.\n");
-        buffer_text(&state->next, "Check again without --reference-cases.\n");
-        return true;
-    }
+    if (note_cases_without_reference(state)) return true;
     buffer_text(&state->evidence,
                 "This device agrees with the CPU reference against the anchor.\n");
     if (!state->setting->oracle) {

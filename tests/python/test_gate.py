@@ -176,6 +176,9 @@ def test_a_runner_up_is_a_near_tie_up_to_the_threshold(build, model, anchor, tmp
     assert first_differences(report) == [None, 4, None] * 2
     expected = {"position": 4, "token": second, "best": best, "nats": pytest.approx(gap, abs=1e-6)}
     assert report["cases"][1]["gaps"] == [expected]
+    assert "reference" not in report["evidence"]
+    flags = ["--near-tie", gap * 1.01, "--reference-cases", 0]
+    assert "reference has not run 1 of" in check(build, model, path, "near-tie", *flags)["evidence"]
     report = check(build, model, path, "inconclusive", "--near-tie", gap * 0.99)
     assert "oracle.py score" in report["next"]
 
