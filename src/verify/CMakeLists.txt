@@ -21,3 +21,9 @@ target_sources(keel_verify PRIVATE probe_compare.c probe_describe.c probe_distan
 target_sources(keel_verify PRIVATE anchor.c anchor_diff.c anchor_foreign.c case_run.c gate_check.c
   gate_record.c gate_reference.c gate_report.c gate_verdict.c heat_map.c npy.c npz.c oracle.c
   trace.c trace_compare.c trace_diff.c trace_file.c whole_file.c)
+
+# The gate's reports name the installed oracle.py, wherever the prefix has moved.
+include(GNUInstallDirs)
+file(RELATIVE_PATH data_from_program ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_DATAROOTDIR})
+set_property(SOURCE oracle.c PROPERTY COMPILE_DEFINITIONS
+  KEEL_DATA_FROM_PROGRAM="${data_from_program}")

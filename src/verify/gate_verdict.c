@@ -11,16 +11,20 @@ static float tolerance_of(const gate_state *state) {
     return gate_tolerance(state->setting, document_text(state->runtime, "numerics"));
 }
 
-static void suggest_trace(gate_state *state, const char *program, const buffer *prompt,
-                          const buffer *tokens, size_t position) {
-    buffer *next = &state->next;
-    buffer_format(next, "  %s trace", program);
-    write_shell_word(next, state->setting->model_path);
+static void add_token_ids(buffer *next, const buffer *prompt, const buffer *tokens,
+                          size_t position) {
     buffer_text(next, " --token-ids ");
     for (size_t i = 0; i < id_count(prompt); i++) {
         buffer_format(next, i ? ",%d" : "%d", ids_in(prompt)[i]);
     }
     for (size_t i = 0; i < position; i++) buffer_format(next, ",%d", token_at(tokens, i)->token);
+}
+
+static void suggest_trace(gate_state *state, const buffer *prompt, const buffer *tokens,
+                          size_t position) {
+    buffer_text(&state->next, "  keel trace");
+    write_shell_word(&state->next, state->setting->model_path);
+    add_token_ids(&state->next, prompt, tokens, position);
 }
 
 static void add_profile_flags(buffer *next, const json_t *runtime) {
@@ -34,17 +38,36 @@ static void suggest_device_trace(gate_state *state, size_t pass, const buffer *p
                                  const buffer *tokens, size_t position) {
     const char *isa = state->setting->options.cpu_isa;
     buffer_text(&state->next, "See the values:\n");
-    suggest_trace(state, "keel", prompt, tokens, position);
+    suggest_trace(state, prompt, tokens, position);
     add_profile_flags(&state->next, state->runtime);
     if (isa) buffer_format(&state->next, " --cpu-isa %s", isa);
     buffer_format(&state->next, " --device %s --block-size %d -o device.npz\n",
                   document_text(state->runtime, "device"), state->passes[pass].block_size);
 }
 
+/* The script takes a GGUF file itself, and not its folder. */
+static void start_oracle_command(gate_state *state, const char *subcommand) {
+    const char *gguf = state->setting->hashes->gguf;
+    buffer_text(&state->next, "  ");
+    oracle_write_program(&state->next);
+    write_shell_word(&state->next, subcommand);
+    write_shell_word(&state->next, gguf[0] ? gguf : state->setting->model_path);
+}
+
 static void suggest_oracle(gate_state *state) {
-    buffer_text(&state->next, "Ask the oracle, and check again with --oracle oracle.json:\n  ");
-    oracle_write_command(&state->next, state->setting->model_path, state->expected->path);
-    buffer_text(&state->next, "\n");
+    const oracle_output output = oracle_choose_output("json");
+    buffer_format(&state->next, "Ask the oracle, and check again with --oracle %s:\n", output.name);
+    start_oracle_command(state, "score");
+    write_shell_word(&state->next, state->expected->path);
+    buffer_format(&state->next, " %s\n", output.name);
+}
+
+static void suggest_oracle_trace(gate_state *state, const buffer *prompt, const buffer *tokens,
+                                 size_t position) {
+    const oracle_output output = oracle_choose_output("npz");
+    start_oracle_command(state, "trace");
+    add_token_ids(&state->next, prompt, tokens, position);
+    buffer_format(&state->next, " -o %s\n  keel diff device.npz %s\n", output.name, output.name);
 }
 
 /* ---- artifact ---- */
@@ -141,7 +164,7 @@ static bool departs_from_reference(gate_state *state) {
         const buffer *tokens = departure->tokens;
         suggest_device_trace(state, departure->pass, &one->expected->prompt, tokens,
                              departure->position);
-        suggest_trace(state, "keel", &one->expected->prompt, tokens, departure->position);
+        suggest_trace(state, &one->expected->prompt, tokens, departure->position);
         add_profile_flags(&state->next, state->runtime);
         buffer_text(&state->next, " --device cpu --cpu-isa scalar -o reference.npz\n"
                                   "  keel diff device.npz reference.npz\n");
@@ -201,8 +224,7 @@ static bool departs_from_oracle(gate_state *state) {
         const oracle_error found = oracle_compare(state->setting->oracle, prompt, tokens);
         oracle_describe(&state->evidence, "Keel's", i, &found, tolerance_of(state));
         suggest_device_trace(state, AS_GIVEN, prompt, tokens, found.position);
-        suggest_trace(state, "python scripts/oracle.py", prompt, tokens, found.position);
-        buffer_text(&state->next, " -o oracle.npz\n  keel diff device.npz oracle.npz\n");
+        suggest_oracle_trace(state, prompt, tokens, found.position);
         return true;
     }
     return false;

@@ -99,6 +99,7 @@ static keel_status list_gguf_parts(json_t *files, const char *path, keel_error *
 }
 
 static keel_status hash_gguf(const char *path, model_hashes *hashes, keel_error *error) {
+    snprintf(hashes->gguf, sizeof hashes->gguf, "%.*s", PATH_MAX - 1, path);
     VERIFY_TRY(list_gguf_parts(hashes->files, path, error));
     VERIFY_TRY(sha256_of_role(hashes->files, "weights", &hashes->weights, error));
     hashes->config = hashes->tokenizer = hashes->weights;

@@ -2,13 +2,16 @@
 #ifndef KEEL_VERIFY_MODEL_HASHES_H
 #define KEEL_VERIFY_MODEL_HASHES_H
 
+#include <limits.h>
+
 #include "verify/sha256.h"
 
 /* Each is sha256_of_role of the files that Keel reads for that purpose, so the tokenizer's is empty
  * for a model without one. A GGUF file holds all three, and they are equal. */
 typedef struct model_hashes {
     sha256 weights, config, tokenizer;
-    json_t *files; /* as sha256_list_file lists them */
+    char gguf[PATH_MAX]; /* the file that was meant, even by its folder; empty for safetensors */
+    json_t *files;       /* as sha256_list_file lists them */
 } model_hashes;
 
 /* `path` is a model's folder or a GGUF file. Reads every byte. Free the result in either case. */

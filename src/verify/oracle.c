@@ -1,9 +1,13 @@
 #include "verify/oracle.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "verify/failure.h"
+
+#define SCRIPT "scripts/oracle.py"
 
 /* Well above what rounding alone does; docs/gate.md has the measurements. */
 static const float FINE_TOLERANCE = 0.05F, COARSE_TOLERANCE = 1;
@@ -99,9 +103,33 @@ void write_shell_word(buffer *text, const char *word) {
     buffer_text(text, "'");
 }
 
-void oracle_write_command(buffer *text, const char *model, const char *anchor_path) {
-    buffer_text(text, "python scripts/oracle.py score");
-    write_shell_word(text, model);
-    write_shell_word(text, anchor_path);
-    buffer_text(text, " oracle.json");
+/* It lies beside the program's folder: under an installation's prefix, or in a checkout. */
+static bool find_script(char script[PATH_MAX]) {
+    static const char *const PLACES[] = {KEEL_DATA_FROM_PROGRAM "/keel", ".."};
+    char program[PATH_MAX], guess[2 * PATH_MAX];
+    if (!realpath("/proc/self/exe", program)) return false;
+    *strrchr(program, '/') = '\0';
+    for (size_t i = 0; i < sizeof PLACES / sizeof *PLACES; i++) {
+        snprintf(guess, sizeof guess, "%s/%s/" SCRIPT, program, PLACES[i]);
+        if (realpath(guess, script)) return true;
+    }
+    return false;
+}
+
+void oracle_write_program(buffer *text) {
+    char script[PATH_MAX], nearby[PATH_MAX];
+    const bool found = find_script(script);
+    const bool is_nearby = found && realpath(SCRIPT, nearby) && strcmp(script, nearby) == 0;
+    buffer_text(text, "python");
+    write_shell_word(text, is_nearby ? SCRIPT : found ? script : "KEEL_SOURCE/" SCRIPT);
+}
+
+oracle_output oracle_choose_output(const char *extension) {
+    oracle_output output;
+    struct stat file;
+    snprintf(output.name, sizeof output.name, "oracle.%s", extension);
+    for (int number = 2; lstat(output.name, &file) == 0; number++) {
+        snprintf(output.name, sizeof output.name, "oracle-%d.%s", number, extension);
+    }
+    return output;
 }

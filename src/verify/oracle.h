@@ -24,8 +24,16 @@ float oracle_default_tolerance(const keel_model *model, const char *numerics);
 void oracle_describe(buffer *text, const char *owner, size_t case_index, const oracle_error *error,
                      float tolerance);
 
-/* Writes the command that makes an oracle for an anchor. */
-void oracle_write_command(buffer *text, const char *model, const char *anchor_path);
+/* Writes "python" and the path of the script that came with this program. */
+void oracle_write_program(buffer *text);
+
+typedef struct oracle_output {
+    char name[32];
+} oracle_output;
+
+/* A name such as "oracle.json" or "oracle-2.json" that is still free in the current folder, since
+ * the script never overwrites. */
+oracle_output oracle_choose_output(const char *extension);
 
 /* Writes a space and a word, quoted if a shell needs that. */
 void write_shell_word(buffer *text, const char *word);

@@ -2,6 +2,7 @@
 
 import hashlib
 import runpy
+import shlex
 from pathlib import Path
 
 import gguf_checkpoints
@@ -185,6 +186,27 @@ def test_an_oracle_that_lacks_a_case_or_is_cut_short(build, model, anchor, oracl
     path.write_bytes(oracle.read_bytes()[:-500])
     result = keel(build, "gate", "check", model, anchor, "--oracle", path, status=2)
     assert "cut short" in result.stderr
+
+
+def test_the_commands_that_it_suggests_run_beside_earlier_files(
+    build, model, anchor, oracle, tmp_path, monkeypatch
+):
+    def follow(advice):
+        for program, *arguments in map(shlex.split, advice.splitlines()[1:]):
+            if program == "keel":
+                keel(build, *arguments)
+            else:
+                written = run_oracle(*arguments[1:])
+        return written
+
+    monkeypatch.chdir(tmp_path)
+    document = read_json(oracle)
+    path = write_json(tmp_path / "oracle.json", document | {"cases": document["cases"][:2]})
+    (tmp_path / "oracle.npz").touch()
+    advice = check(build, model, anchor, "inconclusive", "--oracle", path)["next"]
+    written = follow(advice)
+    assert f"--oracle {written}:" in advice
+    follow(check(build, model, anchor, "execution", "--oracle", written, "--tolerance", 0)["next"])
 
 
 def test_receipts_pair_on_what_only_the_oracle_shows(build, model, anchor, oracle, tmp_path):
