@@ -71,7 +71,8 @@ static keel_status find_op(gate_state *state, keel_error *error) {
         trace device = {0};
         status = replay(model, &state->passes[departure->pass].options, unfused, prompt, tokens,
                         departure->position, &device, error);
-        const trace_comparison result = trace_compare(&device, &reference, 0, NULL);
+        const trace_comparison result =
+            trace_compare(&device, &reference, (trace_tolerance){0}, NULL);
         if (status == KEEL_OK && result.ops[0]) departure->op = op_json(&result);
         trace_free(&device);
     }

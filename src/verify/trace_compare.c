@@ -4,6 +4,12 @@
 
 #include "verify/trace_diff.h"
 
+#define ROTATION_ENDING "_rope"
+
+/* A rotation keeps lengths, and so a row's relative error, unless YaRN scales only a part of each
+ * head. Its amplitude stays below this. */
+static const double LARGEST_ROTATION_GAIN = 1.5;
+
 /* One output of one entry. */
 typedef struct side {
     const json_t *op, *output;
@@ -14,7 +20,8 @@ typedef struct side {
 
 typedef struct comparer {
     const trace *traces[2];
-    double tolerance;
+    json_t *groups[2]; /* from group_by_name */
+    trace_tolerance tolerance;
     heat_map *map;
     trace_comparison result;
 } comparer;
@@ -49,7 +56,7 @@ static row_difference compare_values(const side *a, const side *b, json_int_t po
     double squares[2] = {0}, distance = 0, worst = 0;
     for (int32_t i = 0; i < a->width; i++) {
         const float x = value_at(a, b, position, i), y = value_at(b, a, position, i);
-        if (!isfinite(x) || !isfinite(y)) return (row_difference){INFINITY, true, i, {x, y}};
+        if (!isfinite(x) || !isfinite(y)) return (row_difference){INFINITY, true, i, {x, y}, NAN};
         const double gap = fabs((double)x - y);
         squares[0] += (double)x * x;
         squares[1] += (double)y * y;
@@ -73,8 +80,59 @@ static row_difference compare_hashes(const side *a, const side *b, json_int_t po
     const bool not_finite = stops_being_finite(a, position) || stops_being_finite(b, position);
     const bool same = json_equal(json_array_get(hashes_of(a, b), (size_t)(position - a->first)),
                                  json_array_get(hashes_of(b, a), (size_t)(position - b->first)));
-    return (row_difference){same && !not_finite ? 0 : INFINITY, not_finite, -1, {0}};
+    return (row_difference){same && !not_finite ? 0 : INFINITY, not_finite, -1, {0}, NAN};
 }
+
+/* ---- Rotations ---- */
+
+/* Without the memory for the groups, it gives all the entries. */
+static const json_t *candidates_for(const comparer *self, size_t which, const char *name) {
+    if (self->groups[which]) return json_object_get(self->groups[which], name);
+    return json_object_get(self->traces[which]->document, "ops");
+}
+
+/* Whether the trace has this op at all. `found` is left alone unless an entry has the position. */
+static bool find_row(const comparer *self, size_t which, const char *name, json_int_t position,
+                     side *found) {
+    const json_t *entries = candidates_for(self, which, name);
+    bool has_op = false;
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const json_t *op = json_array_get(entries, i);
+        if (strcmp(document_text(op, "name"), name) != 0) continue;
+        has_op = true;
+        const side entry = side_of(self->traces[which], op, 0);
+        if (entry.first <= position && position < entry.end) *found = entry;
+    }
+    return has_op;
+}
+
+/* "attn.q_rope" rotates "attn.q_norm" or, in a model without that, "attn.q". NAN if the op is no
+ * rotation, or a trace lacks the input's values. */
+static double rotation_input_error(const comparer *self, const char *name, json_int_t position) {
+    static const char *const INPUT_ENDINGS[] = {"_norm", ""};
+    const char *ending = strrchr(name, '_');
+    if (!ending || strcmp(ending, ROTATION_ENDING) != 0) return NAN;
+    side a = {0}, b = {0};
+    for (size_t i = 0; i < sizeof INPUT_ENDINGS / sizeof *INPUT_ENDINGS; i++) {
+        char input[128];
+        snprintf(input, sizeof input, "%.*s%s", (int)(ending - name), name, INPUT_ENDINGS[i]);
+        const bool in_a = find_row(self, 0, input, position, &a);
+        if (find_row(self, 1, input, position, &b) || in_a) break;
+    }
+    if (!a.array || !b.array || a.width != b.width) return NAN;
+    return compare_values(&a, &b, position, true).error;
+}
+
+/* The error of a rotation's input, if that does not explain the `error` of its output; else NAN. */
+static double find_added_error(const comparer *self, const char *name, json_int_t position,
+                               double error) {
+    const double allowed = self->tolerance.rotation;
+    if (allowed == 0 || error <= allowed) return NAN;
+    const double input_error = rotation_input_error(self, name, position);
+    return error > LARGEST_ROTATION_GAIN * input_error + allowed ? input_error : NAN;
+}
+
+/* ---- Outputs ---- */
 
 /* The length of "layers.3" in "layers.3.mlp.down", or of all of a name that has no number. */
 static size_t layer_length(const char *name) {
@@ -98,7 +156,7 @@ static void compare_output(comparer *self, const json_t *op_a, const json_t *op_
     const side a = side_of(self->traces[0], op_a, index), b = side_of(self->traces[1], op_b, index);
     const json_int_t first = a.first > b.first ? a.first : b.first;
     const json_int_t end = a.end < b.end ? a.end : b.end;
-    const bool exact = self->tolerance == 0, has_values = a.array && b.array;
+    const bool exact = self->tolerance.row == 0, has_values = a.array && b.array;
     if (first >= end || !(has_values || (exact && hashes_of(&a, &b) && hashes_of(&b, &a)))) return;
 
     trace_comparison *result = &self->result;
@@ -113,7 +171,9 @@ static void compare_output(comparer *self, const json_t *op_a, const json_t *op_
         }
         heat_map_mark(self->map, name, layer_length(name), (size_t)position, found.error, name);
         largest = fmax(largest, found.error);
-        if (found.error <= self->tolerance && !(exact && found.element >= 0)) continue;
+        found.input_error = find_added_error(self, name, position, found.error);
+        const bool is_tolerated = found.error <= self->tolerance.row && isnan(found.input_error);
+        if (is_tolerated && !(exact && found.element >= 0)) continue;
         note_difference(result, &a, &b, index, position, found);
         any = true;
     }
@@ -136,16 +196,15 @@ static json_t *group_by_name(const json_t *ops) {
     return groups;
 }
 
-/* Without the memory for the groups, it looks through all the entries each time. */
-trace_comparison trace_compare(const trace *a, const trace *b, double tolerance, heat_map *map) {
-    comparer self = {{a, b}, tolerance, map, {0}};
+trace_comparison trace_compare(const trace *a, const trace *b, trace_tolerance tolerance,
+                               heat_map *map) {
+    const json_t *ops_a = json_object_get(a->document, "ops");
     const json_t *ops_b = json_object_get(b->document, "ops");
-    json_t *groups = group_by_name(ops_b);
+    comparer self = {{a, b}, {group_by_name(ops_a), group_by_name(ops_b)}, tolerance, map, {0}};
     size_t i, j;
     json_t *op_a, *op_b;
-    json_array_foreach(json_object_get(a->document, "ops"), i, op_a) {
-        const json_t *candidates =
-            groups ? json_object_get(groups, document_text(op_a, "name")) : ops_b;
+    json_array_foreach(ops_a, i, op_a) {
+        const json_t *candidates = candidates_for(&self, 1, document_text(op_a, "name"));
         json_array_foreach(candidates, j, op_b) {
             if (!json_equal(json_object_get(op_a, "name"), json_object_get(op_b, "name"))) continue;
             for (size_t k = 0; k < json_array_size(json_object_get(op_a, "outputs")); k++) {
@@ -153,6 +212,7 @@ trace_comparison trace_compare(const trace *a, const trace *b, double tolerance,
             }
         }
     }
-    json_decref(groups);
+    json_decref(self.groups[0]);
+    json_decref(self.groups[1]);
     return self.result;
 }

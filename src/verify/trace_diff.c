@@ -25,12 +25,16 @@ static bool is_coarse(const trace *traced) {
     return coarse;
 }
 
-static double default_tolerance(const trace traces[2]) {
+/* Coarse matmuls bury a wrong rotary base in their noise, but the rotation itself is never coarse.
+ */
+static trace_tolerance default_tolerance(const trace traces[2]) {
     if (agree_on(traces, "numerics") && agree_on(traces, "numerics_version") &&
         agree_on(traces, "dequantized")) {
-        return 0;
+        return (trace_tolerance){0};
     }
-    return is_coarse(&traces[0]) || is_coarse(&traces[1]) ? COARSE_TOLERANCE : FINE_TOLERANCE;
+    if (!is_coarse(&traces[0]) && !is_coarse(&traces[1]))
+        return (trace_tolerance){.row = FINE_TOLERANCE};
+    return (trace_tolerance){.row = COARSE_TOLERANCE, .rotation = FINE_TOLERANCE};
 }
 
 static void describe_trace(buffer *text, char letter, const char *path, const json_t *document) {
@@ -70,7 +74,10 @@ static void describe_difference(buffer *text, const trace_comparison *result, do
         buffer_text(text, "  The widths or the hashes differ; keel trace -o keeps the values.\n");
     } else {
         buffer_format(text, "  The row's relative error is %.3g", first->error);
-        if (tolerance > 0) {
+        if (!isnan(first->input_error)) {
+            buffer_format(text, "; a rotation should keep its input's, which is %.3g",
+                          first->input_error);
+        } else if (tolerance > 0) {
             buffer_format(text, "; no earlier op's is above %.3g", result->error_before);
         }
         buffer_text(text, ".\n");
@@ -83,18 +90,20 @@ static json_t *difference_json(const trace_comparison *result) {
     const bool known = first->element >= 0;
     json_t *weight = json_object_get(result->ops[0], "weight");
     return json_pack(
-        "{ss sI si so? s[oo] so sb s[ss] sO?}", "op", document_text(result->ops[0], "name"),
+        "{ss sI si so? s[oo] so so sb s[ss] sO?}", "op", document_text(result->ops[0], "name"),
         "output", (json_int_t)result->output, "position", result->position, "element",
         known ? json_integer(first->element) : NULL, "values",
         document_float(known ? first->values[0] : NAN),
         document_float(known ? first->values[1] : NAN), "relative_error",
-        document_float((float)first->error), "not_finite", first->not_finite, "kernels",
+        document_float((float)first->error), "input_error",
+        document_float((float)first->input_error), "not_finite", first->not_finite, "kernels",
         document_text(result->ops[0], "kernel"), document_text(result->ops[1], "kernel"), "weight",
         json_is_string(weight) ? weight : json_object_get(result->ops[1], "weight"));
 }
 
-static keel_status report_on(const char *const paths[2], const trace traces[2], double tolerance,
-                             heat_map *map, finding *found, keel_error *error) {
+static keel_status report_on(const char *const paths[2], const trace traces[2],
+                             trace_tolerance tolerance, heat_map *map, finding *found,
+                             keel_error *error) {
     map->row_title = "layer";
     map->measure = "the largest relative error among a layer's ops";
     map->positions = json_array_size(json_object_get(traces->document, "token_ids"));
@@ -111,20 +120,21 @@ static keel_status report_on(const char *const paths[2], const trace traces[2], 
     describe_trace(text, 'B', paths[1], traces[1].document);
     if (!same_tokens) buffer_text(text, "The traces are not of the same tokens.\n");
     buffer_format(text, "%zu of %zu outputs differ ", result.differing, result.compared);
-    if (tolerance > 0) {
-        buffer_format(text, "by a relative error above %g.\n", tolerance);
+    if (tolerance.row > 0) {
+        buffer_format(text, "by a relative error above %g%s.\n", tolerance.row,
+                      tolerance.rotation > 0 ? ", or by one that a rotation adds" : "");
     } else {
         buffer_text(text, "in any bit.\n");
     }
     if (result.ops[0]) {
-        describe_difference(text, &result, tolerance);
-    } else if (tolerance > 0) {
+        describe_difference(text, &result, tolerance.row);
+    } else if (tolerance.row > 0) {
         buffer_format(text, "The largest is %.3g.\n", result.error_before);
     }
     found->passed = same_tokens && !result.ops[0];
     found->json = json_pack(
         "{ss sb sb so sI sI so so}", "kind", "traces", "same", found->passed, "same_tokens",
-        same_tokens, "tolerance", document_float((float)tolerance), "compared",
+        same_tokens, "tolerance", document_float((float)tolerance.row), "compared",
         (json_int_t)result.compared, "differing", (json_int_t)result.differing, "error_before",
         document_float((float)result.error_before), "first_difference", difference_json(&result));
     return found->json ? KEEL_OK : VERIFY_FAIL_MEMORY(error);
@@ -136,8 +146,9 @@ keel_status trace_diff(const char *const paths[2], double tolerance, heat_map *m
     keel_status status = trace_read(paths[0], &traces[0], error);
     if (status == KEEL_OK) status = trace_read(paths[1], &traces[1], error);
     if (status == KEEL_OK) {
-        if (tolerance < 0) tolerance = default_tolerance(traces);
-        status = report_on(paths, traces, tolerance, map, found, error);
+        const trace_tolerance chosen =
+            tolerance < 0 ? default_tolerance(traces) : (trace_tolerance){.row = tolerance};
+        status = report_on(paths, traces, chosen, map, found, error);
     }
     trace_free(&traces[0]);
     trace_free(&traces[1]);

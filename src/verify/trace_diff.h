@@ -11,7 +11,13 @@ typedef struct row_difference {
     bool not_finite; /* either row holds a NaN or an infinity */
     int32_t element; /* the first that differs or, with a tolerance, the worst; -1 if not known */
     float values[2]; /* of that element */
+    double input_error; /* of a rotation that adds too much to it; else NAN */
 } row_difference;
+
+typedef struct trace_tolerance {
+    double row;      /* 0 asks for equal bits, and any other needs values */
+    double rotation; /* what a rotation may add to the error of its input; 0 for no such limit */
+} trace_tolerance;
 
 /* It points into the traces. */
 typedef struct trace_comparison {
@@ -24,9 +30,10 @@ typedef struct trace_comparison {
     double error_before; /* the largest in the ops before it */
 } trace_comparison;
 
-/* Compares the rows that both traces have. A tolerance of 0 asks for equal bits, and any other
- * needs values. A row that is not finite always differs. `map` may be NULL. */
-trace_comparison trace_compare(const trace *a, const trace *b, double tolerance, heat_map *map);
+/* Compares the rows that both traces have. A row that is not finite always differs. `map` may be
+ * NULL. */
+trace_comparison trace_compare(const trace *a, const trace *b, trace_tolerance tolerance,
+                               heat_map *map);
 
 /* keel diff of two files. A negative tolerance is the default for their profiles. */
 keel_status trace_diff(const char *const paths[2], double tolerance, heat_map *map, finding *found,

@@ -82,7 +82,7 @@ static void read_archive(const char *data, size_t size) {
     keel_error error;
     trace read;
     if (fuzz_succeeded(trace_read(path.text, &read, &error), &error)) {
-        trace_compare(&read, &read, 0.5, NULL);
+        trace_compare(&read, &read, (trace_tolerance){0.5, 0.1}, NULL);
     }
     trace_free(&read);
 }

@@ -135,6 +135,38 @@ def test_an_output_in_bf16_equals_the_rounding_of_one_in_f32(build, model, tmp_p
         diff(build, *hashes, status=status)
 
 
+def test_a_slightly_wrong_rotary_base_shows_through_coarse_matmuls(build, saved, tmp_path):
+    near = {"rope_type": "default", "rope_theta": 1.5e4}
+    path, hopper = tmp_path / "a.npz", ["--device", "cpu", "--numerics", "hopper"]
+    trace(build, write_checkpoint(tmp_path / "near", rope_parameters=near), *hopper, "-o", path)
+    first = diff(build, path, saved, status=1)["first_difference"]
+    assert first["op"] == "layers.0.attn.q_rope"
+    assert first["input_error"] < 0.01 < first["relative_error"] < 0.25
+    assert "a rotation should keep" in keel(build, "diff", path, saved, status=1).stdout
+    diff(build, path, saved, "--tolerance", 0.25, status=0)
+
+
+@pytest.mark.parametrize(
+    ("noisy", "left_out", "status"),
+    [
+        (["q_norm", "q_rope"], [], 0),
+        (["q", "q_rope"], [], 1),
+        (["q", "q_rope"], ["q_norm"], 0),
+        (["q_rope"], ["q_norm"], 1),
+        (["q_rope"], ["q_norm", "q"], 0),
+    ],
+)
+def test_a_rotation_is_held_to_its_own_input(build, saved, tmp_path, noisy, left_out, status):
+    document, values = load(saved)
+    absent = [f"layers.1.attn.{name}" for name in left_out]
+    document["ops"] = [op for op in document["ops"] if op["name"] not in absent]
+    fine = save(tmp_path / "fine.npz", document, values)
+    for name in noisy:
+        values[f"layers.1.attn.{name}"][5] *= 1.2
+    coarse = save(tmp_path / "coarse.npz", document | {"numerics": "hopper"}, values)
+    assert diff(build, fine, coarse, status=status)["differing"] == status
+
+
 def test_a_nan_differs_even_from_itself(build, saved, tmp_path):
     document, values = load(saved)
     values["layers.0.mlp.up"][4, 2] = np.nan
