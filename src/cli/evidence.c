@@ -45,16 +45,15 @@ int evidence_begin(evidence *run, const char *command, int argc, char **argv) {
         report("--pin needs files to hash; name the server's with --comparator PATH");
         return EXIT_BAD_INPUT;
     }
-    if (run->comparator && access(run->comparator, R_OK) != 0) {
-        report("cannot read %s: %s", run->comparator, strerror(errno));
-        return EXIT_BAD_INPUT;
+    keel_error error;
+    if (run->comparator && receipt_check_comparator(run->comparator, &error) != KEEL_OK) {
+        return report_error(&error);
     }
     if (run->lock_path && !take_lock(run)) {
         report("cannot lock %s: %s", run->lock_path, strerror(errno));
         return EXIT_BAD_INPUT;
     }
     if (!run->receipt_path) return EXIT_OK;
-    keel_error error;
     if (receipt_start(run->receipt_path, command, argc, argv, run->pin, &run->receipt, &error) !=
         KEEL_OK) {
         return report_error(&error);

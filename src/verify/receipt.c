@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "verify/failure.h"
 #include "verify/receipt_machine.h"
@@ -88,13 +89,14 @@ void receipt_add_model(receipt *self, const char *path) {
     model_hashes_free(&hashes);
 }
 
-void receipt_add_comparator(receipt *self, const char *path) {
-    if (!is_open(self)) return;
+/* Returns the number of files, which a NULL receipt only counts. */
+static size_t add_comparator_files(receipt *self, const char *path) {
     DIR *folder = opendir(path);
     if (!folder) {
         add_code(self, "comparator", path);
-        return;
+        return 1;
     }
+    size_t count = 0;
     for (const struct dirent *entry; (entry = readdir(folder));) {
         char inside[2 * PATH_MAX];
         snprintf(inside, sizeof inside, "%s/%s", path, entry->d_name);
@@ -102,9 +104,24 @@ void receipt_add_comparator(receipt *self, const char *path) {
         if (stat(inside, &file) != 0 || !S_ISREG(file.st_mode)) continue;
         if (file.st_mode & S_IXUSR || strstr(entry->d_name, ".so")) {
             add_code(self, "comparator", inside);
+            count++;
         }
     }
     closedir(folder);
+    return count;
+}
+
+keel_status receipt_check_comparator(const char *path, keel_error *error) {
+    if (access(path, R_OK) != 0) return VERIFY_FAIL_ERRNO(error, "read", path);
+    if (add_comparator_files(NULL, path)) return KEEL_OK;
+    return VERIFY_FAIL(
+        error,
+        "%s has no program or library at its top level; give --comparator the folder that has them",
+        path);
+}
+
+void receipt_add_comparator(receipt *self, const char *path) {
+    add_comparator_files(self, path);
 }
 
 static bool starts_with_any(const char *name, const char *const *prefixes) {
@@ -286,6 +303,9 @@ keel_status receipt_finish(receipt *self, const char *verdict, int exit_status, 
     if (!self) return KEEL_OK;
     receipt_add_libraries(self, NULL);
     label(self);
+    if (verdict && is_open(self) && self->pin.text[0] && json_is_null(member(self, "comparator"))) {
+        (void)VERIFY_FAIL(&self->failure, "the run loaded no comparator to hold to --pin");
+    }
     set(self, self->document, "outcome",
         json_pack("{sb ss? si so}", "completed", verdict != NULL, "verdict", verdict, "exit_status",
                   exit_status, "ended", time_now()));

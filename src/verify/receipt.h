@@ -26,7 +26,9 @@ void receipt_add_model_hashes(receipt *self, const model_hashes *hashes);
 /* A file that the run read or wrote, such as an anchor. It is hashed now. */
 void receipt_add_evidence(receipt *self, const char *path);
 
-/* A program or library of the other engine, or a folder of them. */
+/* A program or library of the other engine, or a folder of them. The check fails if there is
+ * nothing to hash. */
+keel_status receipt_check_comparator(const char *path, keel_error *error);
 void receipt_add_comparator(receipt *self, const char *path);
 
 /* Notes the libraries that are loaded now. Those whose names start with an entry of the

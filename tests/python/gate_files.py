@@ -5,6 +5,7 @@ KEEL_TEST_DEVICE=cuda runs the commands on a GPU.
 
 import json
 import os
+import shlex
 
 import numpy as np
 import pytest
@@ -140,6 +141,13 @@ def check(build, model, anchor, verdict, *flags):
     report = json.loads(result.stdout)
     assert report["verdict"] == verdict, report["evidence"]
     return report
+
+
+def suggested_oracle(build, model, folder):
+    """The words of the command that the gate suggests for a wrong token."""
+    path = write_lines(folder / "tokens.jsonl", [{"prompt": [1, 2], "token_ids": [3, 3]}])
+    report = check(build, model, path, "inconclusive", "--near-tie", 0)
+    return shlex.split(report["next"].splitlines()[-1])
 
 
 def paired(build, baseline, candidate, status):

@@ -21,6 +21,7 @@ from gate_files import (
     read_json,
     record,
     save_weights,
+    suggested_oracle,
     token_lines,
     write_checkpoint,
     write_json,
@@ -206,13 +207,6 @@ def test_a_wrong_token_in_keels_anchor_is_never_a_near_tie(build, model, anchor,
     assert "--reference-cases" in report["next"]
 
 
-def suggested_oracle(build, model, folder):
-    """The words of the command that the gate suggests for a wrong token."""
-    path = write_lines(folder / "tokens.jsonl", [{"prompt": [1, 2], "token_ids": [3, 3]}])
-    report = check(build, model, path, "inconclusive", "--near-tie", 0)
-    return shlex.split(report["next"].splitlines()[-1])
-
-
 def test_it_names_the_script_that_came_with_it(build, model, tmp_path, monkeypatch):
     prefix = tmp_path / "a prefix"
     (prefix / "bin").mkdir(parents=True)
@@ -225,13 +219,6 @@ def test_it_names_the_script_that_came_with_it(build, model, tmp_path, monkeypat
         assert suggested_oracle(prefix / "bin", model, tmp_path)[1] == str(script)
     monkeypatch.chdir(prefix / "share/keel")
     assert suggested_oracle(prefix / "bin", model, tmp_path)[1] == "scripts/oracle.py"
-
-
-def test_it_gives_the_oracle_a_gguf_file_and_not_its_folder(build, shelf, tmp_path):
-    (tmp_path / "folder").mkdir()
-    shutil.copy(shelf.tiny_gguf("llama"), tmp_path / "folder/model.gguf")
-    command = suggested_oracle(build, tmp_path / "folder", tmp_path)
-    assert command[2:4] == ["score", str(tmp_path / "folder/model.gguf")]
 
 
 def test_a_context_too_short_for_the_anchor(build, model, anchor):

@@ -3,6 +3,7 @@
 import hashlib
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import gguf_checkpoints
@@ -22,6 +23,7 @@ from gate_files import (
     read_json,
     record,
     save_weights,
+    suggested_oracle,
     token_lines,
     trace,
     write_checkpoint,
@@ -207,6 +209,13 @@ def test_the_commands_that_it_suggests_run_beside_earlier_files(
     written = follow(advice)
     assert f"--oracle {written}:" in advice
     follow(check(build, model, anchor, "execution", "--oracle", written, "--tolerance", 0)["next"])
+
+
+def test_it_gives_the_oracle_a_gguf_file_and_not_its_folder(build, shelf, tmp_path):
+    (tmp_path / "folder").mkdir()
+    shutil.copy(shelf.tiny_gguf("llama"), tmp_path / "folder/model.gguf")
+    command = suggested_oracle(build, tmp_path / "folder", tmp_path)
+    assert command[2:4] == ["score", str(tmp_path / "folder/model.gguf")]
 
 
 def test_receipts_pair_on_what_only_the_oracle_shows(build, model, anchor, oracle, tmp_path):

@@ -152,6 +152,15 @@ def test_a_comparator_is_labelled_by_its_pin(build, tmp_path, monkeypatch):
     assert "measured [patched] [diagnostic]\nThe runs differ in: comparator" in text
 
 
+def test_a_comparator_folder_with_nothing_to_hash_is_refused(build, tmp_path):
+    (tmp_path / "package/bin").mkdir(parents=True)
+    (tmp_path / "package/bin/libserver.so").write_text("patched")
+    flags = ["--comparator", tmp_path / "package", "--pin", "a" * 64, "--receipt", tmp_path / "a"]
+    with mock_completions() as mock:
+        result = keel(build, "bench", "--url", mock.url, *LOAD, *flags, status=2)
+    assert "no program or library at its top level" in result.stderr
+
+
 def test_a_case_that_is_left_out_fails_a_pair(build, scripted, tmp_path):
     both, one = tmp_path / "both.json", tmp_path / "one.json"
     bench(build, both, scripted, "--concurrency=1,2")

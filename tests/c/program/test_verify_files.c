@@ -9,6 +9,7 @@
 #include "support/tiny_model.h"
 #include "verify/document.h"
 #include "verify/model_hashes.h"
+#include "verify/receipt.h"
 
 static const document_format FORMAT = {"keel-example", 2};
 
@@ -170,6 +171,18 @@ static void a_file_that_only_goes_with_a_model_is_not_hashed_as_one(void **state
 
 #define IN_A_FOLDER(test) cmocka_unit_test_setup_teardown(test, enter_new_folder, remove_folder)
 
+/* As when llama.cpp is linked into the adapter, and so loads no library of its own. */
+static void a_pin_with_no_comparator_fails_a_receipt(void **state) {
+    (void)state;
+    sha256 pin = {0};
+    memset(pin.text, 'a', SHA256_DIGITS);
+    keel_error error;
+    receipt *kept;
+    assert_ok(receipt_start("receipt.json", "probe", 0, NULL, pin.text, &kept, &error));
+    assert_int_equal(receipt_finish(kept, "identical", 0, &error), KEEL_BAD_FILE);
+    assert_non_null(strstr(error.message, "--pin"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         IN_A_FOLDER(a_file_appears_whole_or_not_at_all),
@@ -180,6 +193,7 @@ int main(void) {
         IN_A_FOLDER(files_hash_as_the_standard_says),
         IN_A_FOLDER(a_split_gguf_model_has_one_hash_however_it_is_named),
         IN_A_FOLDER(a_file_that_only_goes_with_a_model_is_not_hashed_as_one),
+        IN_A_FOLDER(a_pin_with_no_comparator_fails_a_receipt),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
