@@ -3,9 +3,12 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "cli/report.h"
+#include "verify/failure.h"
+#include "verify/probe_record.h"
 
 #define AT(member) offsetof(evidence, member)
 
@@ -36,31 +39,58 @@ static bool take_lock(evidence *run) {
     return flock(fileno(run->lock), LOCK_EX) == 0;
 }
 
-int evidence_begin(evidence *run, const char *command, int argc, char **argv) {
+static bool check_flags(const evidence *run) {
     if (!run->receipt_path && (run->pin || run->comparator || run->diagnostic)) {
         report("--comparator, --pin and --diagnostic label a receipt; add --receipt FILE");
-        return EXIT_BAD_INPUT;
+        return false;
     }
     if (run->pin && !run->comparator && !run->loads_comparator) {
         report("--pin needs files to hash; name the server's with --comparator PATH");
-        return EXIT_BAD_INPUT;
+        return false;
     }
-    keel_error error;
-    if (run->comparator && receipt_check_comparator(run->comparator, &error) != KEEL_OK) {
-        return report_error(&error);
-    }
-    if (run->lock_path && !take_lock(run)) {
-        report("cannot lock %s: %s", run->lock_path, strerror(errno));
-        return EXIT_BAD_INPUT;
-    }
-    if (!run->receipt_path) return EXIT_OK;
-    if (receipt_start(run->receipt_path, command, argc, argv, run->pin, &run->receipt, &error) !=
-        KEEL_OK) {
-        return report_error(&error);
-    }
+    return true;
+}
+
+static bool is_same_file(const char *a, const char *b) {
+    struct stat of_a, of_b;
+    return stat(a, &of_a) == 0 && stat(b, &of_b) == 0 && of_a.st_dev == of_b.st_dev &&
+           of_a.st_ino == of_b.st_ino;
+}
+
+/* Nothing that stops the run from here on may leave an earlier success. An unfinished receipt is
+ * none, and it and its record may belong to the run that holds the lock. */
+static keel_status supersede_files(const evidence *run, const char *command, int argc, char **argv,
+                                   keel_error *error) {
+    if (run->lock_path && run->receipt_path && receipt_is_unfinished(run->receipt_path))
+        return KEEL_OK;
+    if (run->record_path) VERIFY_TRY(probe_record_supersede(run->record_path, error));
+    return run->receipt_path ? receipt_supersede(run->receipt_path, command, argc, argv, error)
+                             : KEEL_OK;
+}
+
+static keel_status begin(evidence *run, const char *command, int argc, char **argv,
+                         keel_error *error) {
+    /* A pin is read under the lock, whose holder may be writing it, unless it is about to be
+     * superseded. */
+    sha256 hash = {0};
+    const bool is_read = run->pin && is_same_file(run->pin, run->receipt_path) &&
+                         receipt_read_pin(run->pin, &hash, error) == KEEL_OK;
+    const char *pin = is_read ? hash.text : run->pin;
+
+    VERIFY_TRY(supersede_files(run, command, argc, argv, error));
+    if (run->comparator) VERIFY_TRY(receipt_check_comparator(run->comparator, error));
+    if (run->lock_path && !take_lock(run)) return VERIFY_FAIL_ERRNO(error, "lock", run->lock_path);
+    if (!run->receipt_path) return KEEL_OK;
+    VERIFY_TRY(receipt_start(run->receipt_path, command, argc, argv, pin, &run->receipt, error));
     if (run->comparator) receipt_add_comparator(run->receipt, run->comparator);
     if (run->diagnostic) receipt_mark_diagnostic(run->receipt, run->diagnostic);
-    return EXIT_OK;
+    return KEEL_OK;
+}
+
+int evidence_begin(evidence *run, const char *command, int argc, char **argv) {
+    if (!check_flags(run)) return EXIT_BAD_INPUT;
+    keel_error error;
+    return begin(run, command, argc, argv, &error) == KEEL_OK ? EXIT_OK : report_error(&error);
 }
 
 int evidence_end(evidence *run, const char *verdict, int status) {

@@ -42,6 +42,7 @@ static void name_after_receipt(probe_command *command) {
 
 int probe_command_begin(probe_command *command, const char *name, int argc, char **argv) {
     if (!command->output && command->evidence.receipt_path) name_after_receipt(command);
+    command->evidence.record_path = command->output;
     keel_error error;
     int status = evidence_begin(&command->evidence, name, argc, argv);
     if (status == EXIT_OK &&

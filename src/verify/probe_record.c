@@ -51,6 +51,14 @@ keel_status probe_record_start(probe_record *record, const char *path, keel_erro
     return status;
 }
 
+keel_status probe_record_supersede(const char *path, keel_error *error) {
+    if (!document_has_format(path, PROBE_FORMAT)) return KEEL_OK;
+    probe_record unfinished;
+    const keel_status status = probe_record_start(&unfinished, path, error);
+    probe_record_free(&unfinished);
+    return status;
+}
+
 static keel_status save_logits(probe_record *record, receipt *kept, keel_error *error) {
     if (!record->path || !record->logits) return KEEL_OK;
     char path[PATH_MAX + sizeof LOGITS_ENDING];

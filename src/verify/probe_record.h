@@ -38,6 +38,9 @@ typedef struct probe_record {
 keel_status probe_record_start(probe_record *record, const char *path, keel_error *error);
 void probe_record_free(probe_record *record);
 
+/* Puts an unfinished record in the place of any that is at `path`. */
+keel_status probe_record_supersede(const char *path, keel_error *error);
+
 /* Sets a member of the document or of an object within it, and takes the value over. */
 void probe_record_set(probe_record *record, json_t *object, const char *key, json_t *value);
 

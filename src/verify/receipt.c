@@ -201,7 +201,7 @@ void receipt_add_speed(receipt *self, const char *figure, double value) {
 
 /* ---- Starting ---- */
 
-static keel_status read_pin(const char *pin, sha256 *hash, keel_error *error) {
+keel_status receipt_read_pin(const char *pin, sha256 *hash, keel_error *error) {
     if (strspn(pin, "0123456789abcdefABCDEF") == SHA256_DIGITS && !pin[SHA256_DIGITS]) {
         for (size_t i = 0; i < SHA256_DIGITS; i++) hash->text[i] = (char)tolower(pin[i]);
         return KEEL_OK;
@@ -268,7 +268,7 @@ keel_status receipt_start(const char *path, const char *command, int argc, char 
     if (!self) return VERIFY_FAIL_MEMORY(error);
     *self =
         (receipt){.path = path, .document = document_new(RECEIPT_FORMAT), .hashed = json_object()};
-    if (pin) read_pin(pin, &self->pin, &self->failure);
+    if (pin) receipt_read_pin(pin, &self->pin, &self->failure);
     describe_process(self, command, argc, argv);
     const keel_status status = save(self, error);
     if (status == KEEL_OK) {
@@ -277,6 +277,23 @@ keel_status receipt_start(const char *path, const char *command, int argc, char 
         destroy(self);
     }
     return status;
+}
+
+keel_status receipt_supersede(const char *path, const char *command, int argc, char **argv,
+                              keel_error *error) {
+    if (!document_has_format(path, RECEIPT_FORMAT)) return KEEL_OK;
+    receipt *unfinished;
+    const keel_status status = receipt_start(path, command, argc, argv, NULL, &unfinished, error);
+    if (unfinished) destroy(unfinished);
+    return status;
+}
+
+bool receipt_is_unfinished(const char *path) {
+    json_t *document;
+    if (receipt_read(path, &document, NULL) != KEEL_OK) return false;
+    const bool ended = json_object_get(json_object_get(document, "outcome"), "ended");
+    json_decref(document);
+    return !ended;
 }
 
 /* ---- Finishing ---- */

@@ -20,6 +20,17 @@ typedef struct receipt receipt;
 keel_status receipt_start(const char *path, const char *command, int argc, char **argv,
                           const char *pin, receipt **started, keel_error *error);
 
+/* Puts an unfinished receipt in the place of any that is at `path`, for a run that cannot start
+ * yet. */
+keel_status receipt_supersede(const char *path, const char *command, int argc, char **argv,
+                              keel_error *error);
+
+/* Whether the run that wrote this receipt has not come to an end, though it may have died. */
+bool receipt_is_unfinished(const char *path);
+
+/* Gives the hash that a `pin` of receipt_start stands for. */
+keel_status receipt_read_pin(const char *pin, sha256 *hash, keel_error *error);
+
 void receipt_add_model(receipt *self, const char *path);
 void receipt_add_model_hashes(receipt *self, const model_hashes *hashes);
 

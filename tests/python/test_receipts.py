@@ -140,16 +140,24 @@ def test_a_comparator_is_labelled_by_its_pin(build, tmp_path, monkeypatch):
         assert bench(build, other, *server)[0]["labels"] == ["unpinned"]
         monkeypatch.setenv("GGML_CUDA_DISABLE_GRAPHS", "1")
         receipt, _ = bench(build, other, *server, "--pin", stock, "--diagnostic=no fusion")
-        assert (
-            "takes a SHA-256"
-            in keel(build, "bench", *server, "--pin=abc", "--receipt", other, status=2).stderr
-        )
+        mistyped = [*server, "--pin=abc", "--receipt", tmp_path / "mistyped.json"]
+        assert "takes a SHA-256" in keel(build, "bench", *mistyped, status=2).stderr
         unhashed = ["--url", mock.url, "--pin", pin, "--receipt", other]
         assert "needs files to hash" in keel(build, "bench", *unhashed, status=2).stderr
     assert receipt["labels"] == ["patched", "diagnostic"]
     assert receipt["diagnostic"] == ["GGML_CUDA_DISABLE_GRAPHS is set", "no fusion"]
     text = keel(build, "diff", stock, other).stdout
     assert "measured [patched] [diagnostic]\nThe runs differ in: comparator" in text
+
+
+def test_a_receipt_may_pin_the_run_that_replaces_it(build, tmp_path):
+    path, program = tmp_path / "a.json", tmp_path / "server"
+    with mock_completions() as mock:
+        server = ["--url", mock.url, "--num-prompts=1", "--comparator", program]
+        program.write_text("stock")
+        bench(build, path, *server)
+        program.write_text("patched")
+        assert bench(build, path, *server, "--pin", path)[0]["labels"] == ["patched"]
 
 
 def test_a_comparator_folder_with_nothing_to_hash_is_refused(build, tmp_path):
@@ -186,3 +194,50 @@ def test_a_run_waits_for_the_lock(build, scripted, tmp_path, command):
         assert (process.poll(), (tmp_path / "a.json").exists()) == (None, False)
     process.communicate(timeout=TIMEOUT)
     assert (process.returncode, (tmp_path / "a.json").exists()) == (0, True)
+
+
+def completed(folder):
+    """Whether the receipt a.json, and its record, each tell of a completed run."""
+    receipt, record = (json.loads((folder / f"a{end}.json").read_text()) for end in ["", ".probe"])
+    return receipt["outcome"]["completed"], record["completed"]
+
+
+def killed_while_waiting(build, model, folder):
+    """Holds the lock while a probe that would write a.json waits for it, and then kills that."""
+    flags = ["--lock", folder / "lock", "--receipt", folder / "a.json"]
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        command = [build / "keel", "probe", model, *flags]
+        with subprocess.Popen(command, text=True, stderr=subprocess.PIPE) as process:
+            waited = "waiting for the run that holds" in process.stderr.readline()
+            process.kill()
+    assert waited
+
+
+def test_a_run_that_never_gets_the_lock_leaves_no_earlier_success(build, scripted, tmp_path):
+    probe = ["probe", scripted, "--receipt", tmp_path / "a.json"]
+    keel(build, *probe)
+    assert "cannot lock" in keel(build, *probe, "--lock", tmp_path / "no/lock", status=2).stderr
+    assert completed(tmp_path) == (False, False)
+    keel(build, *probe)
+    killed_while_waiting(build, scripted, tmp_path)
+    assert completed(tmp_path) == (False, False)
+
+
+@pytest.mark.parametrize("flag", ["--pin", "--comparator"])
+def test_a_missing_file_leaves_no_earlier_success(build, scripted, tmp_path, flag):
+    probe = ["probe", scripted, "--receipt", tmp_path / "a.json"]
+    keel(build, *probe)
+    keel(build, *probe, "--llama-cpp=unused.so", flag, tmp_path / "missing", status=2)
+    assert completed(tmp_path) == (False, False)
+
+
+def test_a_waiting_run_leaves_the_holders_files_alone(build, scripted, tmp_path):
+    """The holder has saved its record, and has yet to finish its receipt."""
+    path = tmp_path / "a.json"
+    keel(build, "probe", scripted, "--receipt", path)
+    unfinished = {"outcome": {"completed": False, "verdict": None}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | unfinished))
+    before = sha256(path, tmp_path / "a.probe.json")
+    killed_while_waiting(build, scripted, tmp_path)
+    assert sha256(path, tmp_path / "a.probe.json") == before
