@@ -69,14 +69,54 @@ static void picture_nuls(buffer *body) {
     }
 }
 
-const char *probe_read_reply(buffer *body, probe_record *record, json_t *sample) {
+/* Python writes these words, which JSON lacks. A token that is ruled out is no fault, and gets the
+ * number that OpenAI and vLLM give it. */
+static const struct {
+    const char *word, *json;
+} NOT_FINITE[] = {{"NaN", "null"}, {"Infinity", "null"}, {"-Infinity", "-9999"}};
+
+/* Copies a whole string, one of those words, or else a byte. Returns how much it has read. */
+static size_t copy_piece(buffer *out, const char *text, size_t length) {
+    for (size_t i = 0; i < sizeof NOT_FINITE / sizeof *NOT_FINITE; i++) {
+        const size_t size = strlen(NOT_FINITE[i].word);
+        if (strncmp(text, NOT_FINITE[i].word, size) != 0) continue;
+        buffer_text(out, NOT_FINITE[i].json);
+        return size;
+    }
+    size_t size = 1;
+    if (text[0] == '"') {
+        while (size < length && text[size] != '"') size += text[size] == '\\' ? 2 : 1;
+        size = size < length ? size + 1 : length;
+    }
+    buffer_append(out, text, size);
+    return size;
+}
+
+static json_t *parse_reply(buffer *body, probe_record *record) {
     picture_nuls(body);
-    json_t *reply = json_loadb(body->data, body->length, 0, NULL);
+    buffer strict = {0};
+    for (size_t at = 0; at < body->length;)
+        at += copy_piece(&strict, body->data + at, body->length - at);
+    record->lacked_memory |= strict.failed;
+    json_t *reply = json_loadb(strict.data, strict.length, 0, NULL);
+    buffer_free(&strict);
+    return reply;
+}
+
+static json_t *read_string(const json_t *choice, const char *key) {
+    json_t *value = json_object_get(choice, key);
+    return json_is_string(value) ? json_incref(value) : json_null();
+}
+
+const char *probe_read_reply(buffer *body, probe_record *record, json_t *sample) {
+    json_t *reply = parse_reply(body, record);
     if (!reply) return "the reply is not valid JSON";
     const json_t *choice = json_array_get(json_object_get(reply, "choices"), 0);
     json_t *places = read_places(record, json_object_get(choice, "logprobs"));
     const json_t *first = json_array_get(places, 0);
     probe_record_set(record, sample, "token", json_string(document_text(first, "token")));
+    probe_record_set(record, sample, "text", read_string(choice, "text"));
+    probe_record_set(record, sample, "finish_reason", read_string(choice, "finish_reason"));
     probe_record_set(record, sample, "cached_tokens", read_cached_tokens(reply));
     probe_record_set(record, sample, "logprobs", places);
     json_decref(reply);

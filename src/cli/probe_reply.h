@@ -4,8 +4,8 @@
 
 #include "verify/probe_record.h"
 
-/* Gives a sample the reply's first "token", its "logprobs" and its "cached_tokens". Returns NULL,
- * or what is wrong with the reply. It may change `body`. */
+/* Gives a sample the reply's first "token", its "text", "finish_reason", "logprobs" and
+ * "cached_tokens". Returns NULL, or what is wrong with the reply. It may change `body`. */
 const char *probe_read_reply(buffer *body, probe_record *record, json_t *sample);
 
 #endif

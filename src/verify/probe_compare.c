@@ -68,6 +68,7 @@ static keel_status note_first(comparison *self, size_t a_sample, size_t b_sample
         self->first_difference = (self->a.logits ? locate_in_logits : locate_in_logprobs)(
             self, a_sample, b_sample, distance.first);
     }
+    if (distance.mismatch) buffer_format(text, "\n  %s", distance.mismatch);
     buffer_text(text, "\n");
     const json_t *sample = json_array_get(self->a.samples, a_sample);
     json_t *place = json_pack(

@@ -87,6 +87,8 @@ static void write_corrupt_sample(const json_t *samples, const json_t *sample, bu
     write_member(out, ", first token ", sample, "token");
     write_member(out, " (alone ", reference, "token");
     buffer_text(out, ")");
+    if (json_object_get(sample, "mismatch"))
+        buffer_format(out, ", and %s", document_text(sample, "mismatch"));
     if (json_is_integer(json_object_get(sample, "resembles"))) {
         write_member(out, ", like prompt ", sample, "resembles");
     }

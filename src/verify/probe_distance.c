@@ -104,8 +104,8 @@ static probe_distance measure_rows(const float *a, const float *b, size_t count)
 
 /* ---- A server's logprobs: [{"token": text, "top": {text: logprob}}] ---- */
 
-static const json_t *logprobs_of(const probe_record *record, size_t sample) {
-    return json_object_get(json_array_get(record->samples, sample), "logprobs");
+static const json_t *logprobs_of(const json_t *sample) {
+    return json_object_get(sample, "logprobs");
 }
 
 static json_t *top_of(const json_t *place) {
@@ -164,18 +164,60 @@ static bool are_unrelated(json_t *top, json_t *other) {
     return json_object_size(top) > 1 && json_object_size(other) > 1;
 }
 
+/* How far the chosen token lies above the next likeliest or, with none listed, above all the rest.
+ */
+static double lead_of(const json_t *place) {
+    const char *token;
+    json_t *logprob;
+    double runner_up = -INFINITY;
+    json_object_foreach(top_of(place), token, logprob) {
+        if (strcmp(token, document_text(place, "token")) != 0)
+            runner_up = fmax(runner_up, json_number_value(logprob));
+    }
+    if (isinf(runner_up)) runner_up = log(fmax(1 - exp(chosen_logprob(place)), LEAST_REMAINDER));
+    return chosen_logprob(place) - runner_up;
+}
+
+/* A server may not list the end token that stopped a reply. To win there, that had to overcome the
+ * lead of the longer reply's token. */
+static void measure_early_end(const json_t *shorter, const json_t *longer,
+                              probe_distance *distance) {
+    const json_t *next = json_array_get(logprobs_of(longer), json_array_size(logprobs_of(shorter)));
+    const char *reason = document_text(shorter, "finish_reason");
+    if (reason[0] && strcmp(reason, "stop") != 0) {
+        distance->mismatch = "one reply is cut short";
+    }
+    distance->logprob_gap = fmaxf(distance->logprob_gap, (float)lead_of(next));
+}
+
+/* For replies whose tokens are the same as far as both go. */
+static void compare_ends(const json_t *a, const json_t *b, probe_distance *distance) {
+    const size_t of_a = json_array_size(logprobs_of(a)), of_b = json_array_size(logprobs_of(b));
+    const json_t *text = json_object_get(a, "text"), *other = json_object_get(b, "text");
+    if (of_a != of_b) {
+        measure_early_end(of_a < of_b ? a : b, of_a < of_b ? b : a, distance);
+    } else if (json_is_string(text) && json_is_string(other) && !json_equal(text, other)) {
+        distance->mismatch = "the same tokens have another text";
+        distance->equal = false;
+    }
+}
+
 /* Once two replies choose different tokens, what follows cannot be compared. */
-static probe_distance measure_logprobs(const json_t *a, const json_t *b) {
+static probe_distance measure_replies(const json_t *a_sample, const json_t *b_sample) {
+    const json_t *a = logprobs_of(a_sample), *b = logprobs_of(b_sample);
     probe_distance distance = {.equal = json_equal(a, b), .relative_rms = NAN};
     while (json_equal(json_array_get(a, distance.first), json_array_get(b, distance.first))) {
         distance.first++;
     }
-    for (size_t i = distance.first; i < json_array_size(a) && i < json_array_size(b); i++) {
+    bool parted = false;
+    for (size_t i = distance.first; !parted && i < json_array_size(a) && i < json_array_size(b);
+         i++) {
         const json_t *of_a = json_array_get(a, i), *of_b = json_array_get(b, i);
         distance.logprob_gap = fmaxf(distance.logprob_gap, (float)place_gap(of_a, of_b));
         distance.unrelated |= are_unrelated(top_of(of_a), top_of(of_b));
-        if (strcmp(document_text(of_a, "token"), document_text(of_b, "token")) != 0) break;
+        parted = strcmp(document_text(of_a, "token"), document_text(of_b, "token")) != 0;
     }
+    if (!parted) compare_ends(a_sample, b_sample, &distance);
     if (!are_valid_logprobs(a) || !are_valid_logprobs(b)) distance.logprob_gap = NAN;
     return distance;
 }
@@ -183,18 +225,20 @@ static probe_distance measure_logprobs(const json_t *a, const json_t *b) {
 /* ---- Either ---- */
 
 bool probe_is_valid(const probe_record *record, size_t sample) {
-    return record->logits ? is_valid_row(row_of(record, sample), record->vocabulary)
-                          : are_valid_logprobs(logprobs_of(record, sample));
+    return record->logits
+               ? is_valid_row(row_of(record, sample), record->vocabulary)
+               : are_valid_logprobs(logprobs_of(json_array_get(record->samples, sample)));
 }
 
 probe_distance probe_measure(const probe_record *a, size_t a_sample, const probe_record *b,
                              size_t b_sample, float drift_limit) {
     probe_distance distance =
         a->logits ? measure_rows(row_of(a, a_sample), row_of(b, b_sample), a->vocabulary)
-                  : measure_logprobs(logprobs_of(a, a_sample), logprobs_of(b, b_sample));
-    const bool is_rounding =
-        distance.logprob_gap <= drift_limit &&
-        (a->logits ? distance.relative_rms <= RELATIVE_LIMIT : !distance.unrelated);
+                  : measure_replies(json_array_get(a->samples, a_sample),
+                                    json_array_get(b->samples, b_sample));
+    const bool is_rounding = distance.logprob_gap <= drift_limit &&
+                             (a->logits ? distance.relative_rms <= RELATIVE_LIMIT
+                                        : !distance.unrelated && !distance.mismatch);
     distance.result = !is_rounding     ? PROBE_CORRUPTION
                       : distance.equal ? PROBE_IDENTICAL
                                        : PROBE_DRIFT;

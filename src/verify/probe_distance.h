@@ -20,6 +20,8 @@ typedef struct probe_distance {
     /* The first difference: a logit's index, or a place among a server's generated tokens. */
     size_t first;
     bool unrelated; /* somewhere a server's two lists of likeliest tokens have none in common */
+    /* How two of a server's replies differ although their tokens never part, or NULL. */
+    const char *mismatch;
 } probe_distance;
 
 /* Whether a sample could come from a working model: no NaN, no +inf, and not all one value. */

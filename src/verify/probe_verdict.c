@@ -86,6 +86,8 @@ static void judge_sample(judgement *self, size_t index, size_t in_first_repeat) 
     probe_record_set(record, sample, "result", json_string(probe_result_name(distance.result)));
     probe_record_set(record, sample, "logprob_gap", document_float(distance.logprob_gap));
     probe_record_set(record, sample, "relative_rms", document_float(distance.relative_rms));
+    if (distance.mismatch)
+        probe_record_set(record, sample, "mismatch", json_string(distance.mismatch));
     if (distance.result == PROBE_CORRUPTION) {
         probe_record_set(record, sample, "resembles", find_resemblance(self, index));
     }

@@ -38,8 +38,9 @@ class Completions(Handler):
         self.play(self.server.script(number, body))
 
 
-def reply(tops, shape=as_lists, **more):
-    return [json.dumps({"choices": [{"logprobs": shape(tops)}], **more}).encode()]
+def reply(tops, shape=as_lists, text=None, finish_reason=None, **more):
+    choice = {"logprobs": shape(tops), "text": text, "finish_reason": finish_reason}
+    return [json.dumps({"choices": [choice], **more}).encode()]
 
 
 def way_of(number):
@@ -103,6 +104,8 @@ def test_it_sends_both_orders_and_controls_the_cache(build, mock):
         ("concurrent", [SOUND, {"x": -1.5, "y": -1.5}], "corruption", "corrupt together"),
         ("concurrent", [{"x": -0.05}], "corruption", "corrupt together"),
         ("cached", [SOUND | {"c": None}], "corruption", "Only cached prompts"),
+        ("cached", [SOUND, SOUND | {"a": math.nan}], "corruption", "Only cached prompts"),
+        ("cached", [SOUND, SOUND | {"c": math.inf}], "corruption", "Only cached prompts"),
         ("alone", [{"a": None}], "corruption", "Even a prompt alone"),
     ],
 )
@@ -122,6 +125,38 @@ def test_what_follows_a_flipped_near_tie_is_not_compared(build, mock):
     record = probe(build, mock.url, *PROMPTS, "--exact", status=1)
     assert record["verdict"] == "drift"
     assert math.isclose(record["ways"][2]["logprob_gap"], 0.01, abs_tol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("finish_reason", "lead", "verdict"),
+    [
+        ("length", 0.01, "corruption"),
+        ("stop", 3, "corruption"),
+        (None, 3, "corruption"),
+        ("stop", 0.01, "drift"),
+    ],
+)
+def test_only_a_near_tie_may_end_a_reply_early(build, mock, finish_reason, lead, verdict):
+    short = reply([SOUND], finish_reason=finish_reason)
+    whole = reply([SOUND, {"a": -0.75, "</s>": -0.75 - lead}], finish_reason="length")
+    mock.script = lambda number, _: short if way_of(number) == "concurrent" else whole
+    record = probe(build, mock.url, *PROMPTS, "--repeats=1", status=int(verdict == "corruption"))
+    assert record["verdict"] == verdict
+    assert record["ways"][1]["logprob_gap"] == pytest.approx(lead)
+
+
+def test_a_wrong_text_is_corruption_even_with_sound_logprobs(build, mock):
+    mock.script = lambda number, _: reply([SOUND], text="!" if way_of(number) == "cached" else "a")
+    text = keel(build, "probe", "--url", mock.url, *PROMPTS, status=1).stdout
+    assert "the same tokens have another text" in text
+    assert "corruption: Only cached prompts" in text
+
+
+def test_minus_infinity_is_no_fault_and_a_token_may_be_called_nan(build, mock):
+    top = {"NaN": -0.5, '" NaN \\': -1.0, "-Infinity": -math.inf}
+    mock.script = lambda *_: reply([top])
+    [place] = probe(build, mock.url, *PROMPTS, "--repeats=1")["samples"][0]["logprobs"]
+    assert place["top"] == top | {"-Infinity": -9999}
 
 
 def test_a_token_may_be_a_nul(build, mock):
