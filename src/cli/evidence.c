@@ -63,9 +63,11 @@ static keel_status supersede_files(const evidence *run, const char *command, int
                                    keel_error *error) {
     if (run->lock_path && run->receipt_path && receipt_is_unfinished(run->receipt_path))
         return KEEL_OK;
-    if (run->record_path) VERIFY_TRY(probe_record_supersede(run->record_path, error));
-    return run->receipt_path ? receipt_supersede(run->receipt_path, command, argc, argv, error)
-                             : KEEL_OK;
+    const keel_status of_record =
+        run->record_path ? probe_record_supersede(run->record_path, error) : KEEL_OK;
+    if (run->receipt_path)
+        VERIFY_TRY(receipt_supersede(run->receipt_path, command, argc, argv, error));
+    return of_record;
 }
 
 static keel_status begin(evidence *run, const char *command, int argc, char **argv,

@@ -111,10 +111,8 @@ static void note_departure(gate_state *state, gate_departure departure, const bu
     state->departure = departure;
 }
 
-/* A `length` of 0 scores the anchor's tokens instead of generating. */
 static keel_status compare_case(gate_state *state, const openai_service *service, size_t index,
-                                size_t length, keel_error *error) {
-    const bool forced = !length;
+                                size_t length, bool forced, keel_error *error) {
     gate_case *one = &state->cases[index];
     case_run reference = {0};
     case_run_all(service, &(case_job){one->expected, length, forced, &reference}, 1);
@@ -126,9 +124,12 @@ static keel_status compare_case(gate_state *state, const openai_service *service
         const bool agrees = forced ? position == NOWHERE : position >= length;
         one->reference = agrees ? REFERENCE_AGREES : REFERENCE_DEPARTS;
         if (agrees && run->status == KEEL_OK) continue;
-        const gate_departure departure = {
-            true,         agrees, index, pass, agrees ? token_count(&run->tokens) : position,
-            &run->tokens, NULL};
+        const gate_departure departure = {.found = true,
+                                          .reference_agrees = agrees,
+                                          .case_index = index,
+                                          .pass = pass,
+                                          .position = agrees ? token_count(&run->tokens) : position,
+                                          .tokens = &run->tokens};
         note_departure(state, departure, &reference.tokens);
         break;
     }
@@ -163,9 +164,9 @@ static keel_status compare_cases(gate_state *state, keel_engine **engine, keel_e
             VERIFY_TRY(keel_engine_create(setting->model, &options, engine, error));
         }
         const openai_service service = case_service(setting->model, *engine);
-        VERIFY_TRY(compare_case(state, &service, i, length, error));
+        VERIFY_TRY(compare_case(state, &service, i, length, false, error));
         if (!state->departure.found && has_later_gap_to_vote_on(state, &state->cases[i])) {
-            VERIFY_TRY(compare_case(state, &service, i, 0, error));
+            VERIFY_TRY(compare_case(state, &service, i, 0, true, error));
         }
         left--;
     }

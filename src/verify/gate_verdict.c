@@ -208,10 +208,11 @@ static bool departs_from_itself(gate_state *state) {
 const buffer *gate_find_oracle_departure(const gate_state *state, const gate_case *one,
                                          size_t pass) {
     const anchor *oracle = state->setting->oracle;
-    const buffer *runs[] = {&one->runs[pass].free.tokens, &one->runs[pass].forced.tokens};
-    for (size_t i = 0; oracle && i < sizeof runs / sizeof *runs; i++) {
-        if (oracle_compare(oracle, &one->expected->prompt, runs[i]).nats > tolerance_of(state))
-            return runs[i];
+    const gate_run *run = &one->runs[pass];
+    for (int forced = 0; oracle && forced <= 1; forced++) {
+        const buffer *tokens = forced ? &run->forced.tokens : &run->free.tokens;
+        if (oracle_compare(oracle, &one->expected->prompt, tokens).nats > tolerance_of(state))
+            return tokens;
     }
     return NULL;
 }
