@@ -10,7 +10,9 @@
 enum {
     INTEGER_HEIGHT = 4,       /* of a tile; the rows left over go one by one */
     FEWEST_SHARING_ROWS = 12, /* that gain from unpacking a run for all of them */
-    AHEAD_BYTES = 4096        /* how far fewer rows prefetch */
+    /* How far fewer rows prefetch. The scales of small blocks lie all through a span and are read
+     * first, so this is well over a span. */
+    AHEAD_BYTES = 16384
 };
 
 /* One group's factors for each half of a panel. */
@@ -67,11 +69,7 @@ SPECIALIZED void fetch_for_quad(const integer_tile *work, int32_t quad, tile_kin
     const int32_t end = (quad + 1) * lines / SLICE_QUADS;
     UNROLL
     for (int32_t line = quad * lines / SLICE_QUADS; line < end; line++) {
-        if (kind.is_unpacked) {
-            PREFETCH_FAR(work->upcoming, line * KL_CACHE_LINE);
-        } else {
-            PREFETCH_NEAR(work->upcoming, line * KL_CACHE_LINE);
-        }
+        PREFETCH_FAR(work->upcoming, line * KL_CACHE_LINE);
     }
     __asm__ volatile(""); /* keeps the compiler from bunching them again */
 }
@@ -292,8 +290,6 @@ static void multiply_quantized(const kl_matmul_block *block, kl_matmul_scratch *
                             .spans = KL_CEIL_DIV(weight->columns, SPAN),
                             .is_by_panel = rows < FEWEST_SHARING_ROWS};
     const size_t slices = (size_t)(rows / INTEGER_HEIGHT + rows % INTEGER_HEIGHT) * (SPAN / SLICE);
-    /* The scales of small blocks lie all through a span, and are read first. */
-    const size_t ahead = AHEAD_BYTES + (kl_dtype_block(weight->dtype) < SPAN ? grid.span_bytes : 0);
     span_product work = {.block = block,
                          .levels = (vec_bits *)scratch->widened,
                          .upcoming_step = KL_CEIL_DIV(grid.span_bytes, slices)};
@@ -305,7 +301,7 @@ static void multiply_quantized(const kl_matmul_block *block, kl_matmul_scratch *
         work.column = place.span * SPAN;
         work.columns = KL_MIN(SPAN, weight->columns - work.column);
         work.totals = scratch->totals + place.panel * rows * PANEL;
-        work.upcoming = grid.is_by_panel ? weights + ahead : weights_at(&grid, next);
+        work.upcoming = grid.is_by_panel ? weights + AHEAD_BYTES : weights_at(&grid, next);
         work.first_output = block->first_output + place.panel * PANEL;
         work.is_last = place.span + 1 == grid.spans;
         MULTIPLY_SPAN[weight->dtype](&work);
