@@ -79,6 +79,8 @@ static keel_status begin(evidence *run, const char *command, int argc, char **ar
                          receipt_read_pin(run->pin, &hash, error) == KEEL_OK;
     const char *pin = is_read ? hash.text : run->pin;
 
+    /* A mistyped path must not cost the user that pin. */
+    if (is_read && run->comparator) VERIFY_TRY(receipt_check_comparator(run->comparator, error));
     VERIFY_TRY(supersede_files(run, command, argc, argv, error));
     if (run->comparator) VERIFY_TRY(receipt_check_comparator(run->comparator, error));
     if (run->lock_path && !take_lock(run)) return VERIFY_FAIL_ERRNO(error, "lock", run->lock_path);

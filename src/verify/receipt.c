@@ -15,7 +15,7 @@
 struct receipt {
     const char *path;
     json_t *document;
-    json_t *hashed; /* the real paths of the programs and libraries that are listed, as keys */
+    json_t *hashed; /* by real path, whether each listed program or library is the comparator */
     sha256 pin;     /* empty if there is none */
     keel_error failure;
 };
@@ -63,10 +63,14 @@ static void add_code(receipt *self, const char *role, const char *path) {
     char real[PATH_MAX];
     if (!realpath(path, real)) {
         (void)VERIFY_FAIL_ERRNO(&self->failure, "read", path);
-    } else if (!json_object_get(self->hashed, real)) {
-        set(self, self->hashed, real, json_true());
-        add_file(self, role, real);
+        return;
     }
+    /* A file is listed once, but this very program may be the comparator as well. */
+    const bool compares = strcmp(role, "comparator") == 0;
+    const json_t *compared = json_object_get(self->hashed, real);
+    if (compared && (json_is_true(compared) || !compares)) return;
+    set(self, self->hashed, real, json_boolean(compares));
+    add_file(self, role, real);
 }
 
 void receipt_add_evidence(receipt *self, const char *path) {

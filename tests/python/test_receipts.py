@@ -157,7 +157,15 @@ def test_a_receipt_may_pin_the_run_that_replaces_it(build, tmp_path):
         program.write_text("stock")
         bench(build, path, *server)
         program.write_text("patched")
+        mistyped = ["--comparator", tmp_path / "typo", "--pin", path, "--receipt", path]
+        keel(build, "bench", "--url", mock.url, *LOAD, *mistyped, status=2)
         assert bench(build, path, *server, "--pin", path)[0]["labels"] == ["patched"]
+
+
+def test_keel_may_be_its_own_comparator(build, tmp_path):
+    with mock_completions() as mock:
+        server = ["--url", mock.url, "--num-prompts=1", "--comparator", build / "keel"]
+        assert bench(build, tmp_path / "a.json", *server)[0]["labels"] == ["unpinned"]
 
 
 def test_a_comparator_folder_with_nothing_to_hash_is_refused(build, tmp_path):
