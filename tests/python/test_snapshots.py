@@ -13,7 +13,7 @@ TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}<|x|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant <think>let me see about that{% endif %}"
 )
-# As Qwen's does, it has a format for tools, and shows only the thoughts since the user's last message.
+# As Qwen's does, it has a format for tools, and shows only the thoughts since the last question.
 AGENT_TEMPLATE = (
     '{# tools <tool_call> "arguments" #}'
     "{% for m in messages %}<|turn|>{{ m.role }} "

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Annotated, Literal
 
 import pytest
-from agent_models import READ, STRING, AgentModel, call_text, chat_tools
+from agent_models import READ, STRING, AgentModel, call_text, chat_tools, function
 from jsonschema import Draft202012Validator
 from program import user
 from pydantic import BaseModel, Field, create_model
@@ -105,6 +105,27 @@ def test_generated_schemas(xml):
             others += arguments["v"] != text
     assert strings > 20
     assert others > 100
+
+
+def test_json_beside_a_string_may_have_any_white_space(xml):
+    value = {"a": {"b": {"c": {"d": {"e f": [1, '" ]']}}}}}
+    text = call_text("xml", "f", {"v": json.dumps(value, indent=4, separators=(" ,", " : "))})
+    assert arguments_after(xml, of_type(dict | str), text) == {"v": value}
+
+
+def test_a_schema_that_is_given_up_keeps_its_strings(xml):
+    optional = of_type(str | None)["properties"]["v"]
+    impossible = STRING | {"enum": [1]}
+    tool = function("f", a=STRING, b=optional, c=optional, d=impossible)
+    message = xml(call_text("xml", "f", {"a": "{}", "b": 1, "c": None}), tools=chat_tools(tool))
+    arguments = json.loads(message["tool_calls"][0]["function"]["arguments"])
+    assert arguments == {"a": "{}", "b": "1", "c": None}
+
+
+def test_many_tools_share_the_work_on_a_format(xml):
+    formats = {name: STRING | {"format": name} for name in ["uri", "date-time", "email", "uuid"]}
+    tools = [function(f"f{i}", strict=True, **formats) for i in range(40)]
+    assert xml("a", tools=chat_tools(*tools))
 
 
 def test_an_empty_value_needs_only_one_line_break(xml):

@@ -259,11 +259,16 @@ const kl_dfa *kl_texts_before(kl_compiler *compiler, kl_span marker, size_t begu
     free(pattern.data);
     const kl_dfa *dfa =
         kl_dfa_subtract(compiler, kl_regex_search(compiler, kl_c_span("")), holding);
-    if (!dfa || !kl_spend(compiler, (size_t)dfa->count * marker.length)) return NULL;
+    /* Equal markers get one automaton, so that its products with others are found again too. */
+    const uintptr_t identity = (uintptr_t)dfa;
+    const kl_span key = {(const char *)&identity, sizeof identity};
+    const kl_dfa *known = kl_table_find(compiler->products, key);
+    if (known || !dfa || !kl_spend(compiler, (size_t)dfa->count * marker.length)) return known;
     /* A text such as "a" before the marker "aa" would complete it early. */
     kl_utf8_previous(marker.data, &marker.length);
     kl_dfa *before = kl_keep(compiler, dfa, sizeof *dfa + (size_t)dfa->count * sizeof *dfa->states);
     for (int32_t i = 0; before && i < dfa->count; i++)
         before->states[i].accepts = dfa->states[kl_dfa_run(dfa, i, marker)].accepts;
+    kl_table_add(compiler, compiler->products, key, before);
     return before;
 }

@@ -7,8 +7,7 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/sizes.h"
-#include "text/grammar/tracker.h"
-#include "text/reply/format.h"
+#include "text/reply/parameter.h"
 #include "json/json.h"
 
 typedef enum place {
@@ -40,9 +39,9 @@ struct keel_reply_parser {
     kl_tracker tracker; /* in the tool's schema */
     size_t tracked;     /* bytes of a held call that it has passed */
     bool in_string, escaped, framed_value, at_value_start;
-    bool may_be_string, may_be_json, is_declared; /* of the value being read */
-    size_t searched;     /* bytes of a held value that do not start its end */
-    bool lacks_call_end; /* some call's closing markers are missing */
+    kl_parameter parameter; /* the one being read */
+    size_t searched;        /* bytes of a held value that do not start its end */
+    bool lacks_call_end;    /* some call's closing markers are missing */
 
     bool in_thought;          /* its calls began there, so the thought's end may follow them */
     keel_reply_parser *trial; /* reads a draft, to see whether it holds */
@@ -199,24 +198,6 @@ static void give_escaped(keel_reply_parser *self, const char *text, size_t lengt
     give(self, KEEL_PIECE_ARGUMENTS, text + plain, length - plain);
 }
 
-/* In the XML form a value has no quotes, so only its schema tells `123` from "123". A call within
- * a thought may have a parameter that the schema does not allow, which is then of any type. */
-static void find_value_types(keel_reply_parser *self, kl_span name) {
-    kl_tracker *tracker = &self->tracker;
-    kl_tracker_settle(tracker);
-    self->is_declared = kl_tracker_read(tracker, kl_c_span(KL_PARAMETER_OPEN)) &&
-                        kl_tracker_read(tracker, name) &&
-                        kl_tracker_read(tracker, kl_c_span(KL_NAME_END));
-    self->may_be_string = !self->is_declared || kl_tracker_allows_string(tracker);
-    self->may_be_json = !self->is_declared || kl_tracker_allows_json(tracker);
-}
-
-/* Takes the tracker over the next bytes of a value. */
-static void track_value(keel_reply_parser *self, size_t length, bool is_last) {
-    kl_tracker_read(&self->tracker, (kl_span){rest(self), length});
-    if (is_last) kl_tracker_read(&self->tracker, kl_c_span(KL_VALUE_END));
-}
-
 /* Markup that was cut off says nothing, and is left out. */
 static bool drop_cut_markup(keel_reply_parser *self) {
     self->taken = self->pending.length;
@@ -230,8 +211,9 @@ static bool read_between_parameters(keel_reply_parser *self) {
         const char *name = rest(self) + next.name_start;
         give_arguments(self, self->depth++ ? ", \"" : "\"");
         give_escaped(self, name, next.name_length);
-        find_value_types(self, (kl_span){name, next.name_length});
-        give_arguments(self, self->may_be_json ? "\": " : "\": \"");
+        self->parameter =
+            kl_parameter_begin(&self->tracker, self->tool, (kl_span){name, next.name_length});
+        give_arguments(self, self->parameter.may_be_json ? "\": " : "\": \"");
         self->at_value_start = true;
         self->framed_value = next.length < left(self) && rest(self)[next.length] == '\n';
         self->searched = 0;
@@ -243,42 +225,11 @@ static bool read_between_parameters(keel_reply_parser *self) {
     return end_arguments(self, end.length);
 }
 
-/* Templates print the values of earlier calls as Python does, and models copy that. */
-static const char *as_json_word(const char *text, size_t length) {
-    static const char *const WORDS[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
-    for (size_t i = 0; i < KL_COUNT(WORDS); i++) {
-        if (strlen(WORDS[i][0]) == length && memcmp(WORDS[i][0], text, length) == 0)
-            return WORDS[i][1];
-    }
-    return NULL;
-}
-
-/* NULL if the text is not JSON. */
-static json_t *parse_json(keel_reply_parser *self, const char *text, size_t length, size_t flags) {
-    json_error_t cause;
-    json_t *value =
-        kl_json_parse(text, length, flags | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &cause);
-    self->failed |= !value && kl_json_lacked_memory(&cause);
-    return value;
-}
-
-/* Whether a value that the schema does not allow is JSON all the same. */
-static bool is_stray_json(keel_reply_parser *self, kl_span text) {
-    if (self->is_declared && self->may_be_string) return false;
-    json_t *value = parse_json(self, text.data, text.length, JSON_DECODE_ANY);
-    const bool is_json = value && !(self->may_be_string && json_is_string(value));
-    json_decref(value);
-    return is_json;
-}
-
-/* A value is JSON if its schema allows it as something other than a string. */
 static void give_whole_value(keel_reply_parser *self, size_t length) {
-    const char *word = as_json_word(rest(self), length);
-    const kl_span text = word ? kl_c_span(word) : (kl_span){rest(self), length};
-    const bool is_allowed = kl_tracker_try_json(&self->tracker, text, kl_c_span(KL_VALUE_END));
-    if (!is_allowed) track_value(self, length, true);
-    if (is_allowed || is_stray_json(self, text)) {
-        give(self, KEEL_PIECE_ARGUMENTS, text.data, text.length);
+    const kl_span json = kl_parameter_as_json(&self->parameter, (kl_span){rest(self), length});
+    self->failed |= self->parameter.failed;
+    if (json.data) {
+        give(self, KEEL_PIECE_ARGUMENTS, json.data, json.length);
     } else {
         give_arguments(self, "\"");
         give_escaped(self, rest(self), length);
@@ -301,8 +252,8 @@ static bool read_parameter(keel_reply_parser *self) {
         length++;
     const bool closed = end.outcome == KL_MATCH;
     self->at_value_start &= !length;
-    if (!self->may_be_json) {
-        track_value(self, length, closed);
+    if (!self->parameter.may_be_json) {
+        kl_parameter_pass(&self->parameter, (kl_span){rest(self), length}, closed);
         give_escaped(self, rest(self), length);
         if (closed) give_arguments(self, "\"");
     } else if (closed) {
@@ -402,7 +353,10 @@ static void listen_to_trial(void *argument, const keel_reply_piece *piece) {
     } else if (piece->kind == KEEL_PIECE_ARGUMENTS) {
         add_draft_arguments(self, piece);
     } else if (piece->kind == KEEL_PIECE_CALL_END) {
-        json_t *value = parse_json(self, arguments->data, arguments->length, 0);
+        json_error_t cause;
+        json_t *value = kl_json_parse(arguments->data, arguments->length,
+                                      JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &cause);
+        self->failed |= !value && kl_json_lacked_memory(&cause);
         self->draft_open = false;
         self->disproved |= !value;
         json_decref(value);

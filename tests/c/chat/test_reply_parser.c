@@ -90,7 +90,8 @@ static kl_tool tools[] = {{.name = "edit", .schema_name = "edit"},
                           {.name = "f", .schema_name = "f"},
                           {.name = "exact", .schema_name = "exact", .strict = true}};
 static keel_tokenizer *tokenizer;
-static keel_grammar *grammars[KEEL_TOOLS_LLAMA + 1];
+enum { FORMATS = KEEL_TOOLS_LLAMA + 1 };
+static keel_grammar *grammars[FORMATS];
 
 static keel_reply_format format_of(keel_tool_format calls, kl_thinking thinking) {
     return (keel_reply_format){.thinking = thinking,
@@ -104,7 +105,7 @@ static int set_up(void **state) {
     create_folder(state);
     tokenizer = open_tokenizer(*state, byte_level_json, NULL, NULL);
     tools[0].parameters = json_loads(SCHEMA, 0, NULL);
-    for (size_t i = 0; i < KL_COUNT(grammars); i++) {
+    for (size_t i = 0; i < FORMATS; i++) {
         const keel_reply_format format = format_of((keel_tool_format)i, KL_THINKING_NONE);
         json_t *parts = kl_reply_grammar(&format, NULL, &(keel_reply_options){0});
         char *source = json_dumps(parts, 0);
@@ -118,7 +119,7 @@ static int set_up(void **state) {
 }
 
 static int tear_down(void **state) {
-    for (size_t i = 0; i < KL_COUNT(grammars); i++) keel_grammar_release(grammars[i]);
+    for (size_t i = 0; i < FORMATS; i++) keel_grammar_release(grammars[i]);
     keel_tokenizer_close(tokenizer);
     json_decref(tools[0].parameters);
     return remove_folder(state);

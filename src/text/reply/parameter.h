@@ -1,0 +1,25 @@
+/* In the XML form a value has no quotes, so only its schema tells `123` from "123". */
+#ifndef KEEL_TEXT_REPLY_PARAMETER_H
+#define KEEL_TEXT_REPLY_PARAMETER_H
+
+#include "text/grammar/tracker.h"
+#include "text/reply/format.h"
+
+typedef struct kl_parameter {
+    kl_tracker *tracker; /* in its call */
+    bool is_expected;    /* by the grammar. One that is not, as within a thought, has any type */
+    bool may_be_string, may_be_json;
+    bool is_text; /* it is declared as nothing but a string or null */
+    bool failed;  /* for lack of memory */
+} kl_parameter;
+
+/* Takes the tracker, which is between two parameters, to the start of this one's value. */
+kl_parameter kl_parameter_begin(kl_tracker *tracker, const kl_tool *tool, kl_span name);
+
+/* For a value that cannot be JSON: its next bytes. */
+void kl_parameter_pass(kl_parameter *parameter, kl_span text, bool is_last);
+
+/* For any other: all of it. Gives its JSON, or a NULL span if it is a string. */
+kl_span kl_parameter_as_json(kl_parameter *parameter, kl_span text);
+
+#endif
