@@ -105,8 +105,8 @@ def complete_config(config: Any, file: Any) -> None:
 
     tensors = {tensor.name for tensor in file.tensors}
     config.update(read(GGUF_SETTINGS))
-    config.attention_bias = "blk.0.attn_q.bias" in tensors
-    config.mlp_bias = "blk.0.ffn_up.bias" in tensors
+    config.attention_bias = any(name.endswith(".attn_q.bias") for name in tensors)
+    config.mlp_bias = any(name.endswith(".ffn_up.bias") for name in tensors)
     scaling = {"rope_type": "linear", "factor": 0} | read(GGUF_ROTARY)
     if scaling["rope_type"] != "none" and scaling["factor"]:
         config.rope_parameters |= scaling
