@@ -1,5 +1,6 @@
 /* Starts the server, runs its loop and shuts it down. */
 #include <event2/thread.h>
+#include <malloc.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -95,6 +96,8 @@ static bool start(lifecycle *life) {
         route_write_error,
     };
     state->http = http_server_create(state->base, state->listening->socket, &settings);
+    /* Each arena keeps what its threads once needed, and by default every worker gets its own. */
+    mallopt(M_ARENA_MAX, 4);
     state->readers = workers_start(FEWEST_WORKERS);
     state->writers = workers_start(FEWEST_WORKERS);
     state->compilers = workers_start(MOST_WORKERS); /* so that cheap grammars pass costly ones */
