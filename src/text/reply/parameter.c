@@ -63,11 +63,9 @@ static bool try_without_white_space(kl_parameter *parameter, kl_span json) {
     parameter->failed |= !compact;
     if (!compact) return false;
     size_t length = 0;
-    bool in_string = false, escaped = false;
+    kl_json_quotes quotes = {0};
     for (const char *byte = json.data; byte < json.data + json.length; byte++) {
-        if (*byte == '"' && !escaped) in_string = !in_string;
-        escaped = in_string && *byte == '\\' && !escaped;
-        if (in_string || !kl_is_white_space(*byte)) compact[length++] = *byte;
+        if (kl_is_quoted(&quotes, *byte) || !kl_is_white_space(*byte)) compact[length++] = *byte;
     }
     const bool is_allowed = kl_tracker_try_json(parameter->tracker, (kl_span){compact, length},
                                                 kl_c_span(KL_VALUE_END));

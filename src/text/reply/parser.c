@@ -38,7 +38,8 @@ struct keel_reply_parser {
     size_t depth;       /* of brackets, or the parameters so far */
     kl_tracker tracker; /* in the tool's schema */
     size_t tracked;     /* bytes of a held call that it has passed */
-    bool in_string, escaped, framed_value, at_value_start;
+    kl_json_quotes quotes;
+    bool framed_value, at_value_start;
     kl_parameter parameter; /* the one being read */
     size_t searched;        /* bytes of a held value that do not start its end */
     bool lacks_call_end;    /* some call's closing markers are missing */
@@ -172,9 +173,7 @@ static bool read_json(keel_reply_parser *self) {
     size_t length = 0;
     for (; self->depth && length < left(self); length++) {
         const char byte = rest(self)[length];
-        if (byte == '"' && !self->escaped) self->in_string = !self->in_string;
-        self->escaped = self->in_string && byte == '\\' && !self->escaped;
-        if (self->in_string) continue;
+        if (kl_is_quoted(&self->quotes, byte)) continue;
         self->depth += byte == '{' || byte == '[';
         self->depth -= byte == '}' || byte == ']';
     }

@@ -28,6 +28,18 @@ static inline bool kl_is_white_space(char byte) {
     return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';
 }
 
+/* Follows JSON text a byte at a time. It starts as zeros. */
+typedef struct kl_json_quotes {
+    bool in_string, escaped;
+} kl_json_quotes;
+
+/* Takes the next byte, and gives whether a string is open after it. */
+static inline bool kl_is_quoted(kl_json_quotes *quotes, char byte) {
+    if (byte == '"' && !quotes->escaped) quotes->in_string = !quotes->in_string;
+    quotes->escaped = quotes->in_string && byte == '\\' && !quotes->escaped;
+    return quotes->in_string;
+}
+
 /* Whether these bytes are one of the four markers above that a vocabulary may have as a token. */
 bool kl_is_reply_marker(const char *bytes, size_t length);
 
