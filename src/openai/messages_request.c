@@ -72,8 +72,7 @@ static const json_t *add_texts(translation *self, json_t *message, json_t *conte
 }
 
 static bool add_result(translation *self, const json_t *block, size_t index, openai_error *error) {
-    json_t *result = translation_add_message(self, "tool"), *id = given_field(block, "tool_use_id");
-    if (id) translation_set(self, result, "tool_call_id", json_incref(id));
+    json_t *result = translation_add_result(self, given_field(block, "tool_use_id"));
     if (json_is_true(given_field(block, "is_error")) ||
         is_word(given_field(block, "status"), "failed"))
         translation_add_text(self, result, json_string(FAILED_CALL));
@@ -84,10 +83,8 @@ static bool add_result(translation *self, const json_t *block, size_t index, ope
 static bool add_call(translation *self, const json_t *block, size_t index, openai_error *error) {
     json_t *name = given_field(block, "name");
     if (!json_is_string(name)) return refuse_message(error, index, "has a tool_use with no name");
-    translation_append(
-        self, translation_list(self, translation_turn(self, "assistant"), "tool_calls"),
-        json_pack("{s:O*, s:s, s:{s:O, s:O*}}", "id", given_field(block, "id"), "type", "function",
-                  "function", "name", name, "arguments", given_field(block, "input")));
+    translation_add_call(self, given_field(block, "id"), json_incref(name),
+                         json_incref(given_field(block, "input")));
     return true;
 }
 

@@ -142,16 +142,12 @@ static bool add_call(translation *self, const json_t *item, size_t index, openai
         arguments = json_pack("{s:O*}", "input", given_field(item, "input"));
         self->failed |= !arguments;
     }
-    translation_append(
-        self, translation_list(self, translation_turn(self, "assistant"), "tool_calls"),
-        json_pack("{s:O*, s:s, s:{s:o, s:o*}}", "id", given_field(item, "call_id"), "type",
-                  "function", "function", "name", name, "arguments", arguments));
+    translation_add_call(self, given_field(item, "call_id"), name, arguments);
     return true;
 }
 
 static bool add_result(translation *self, const json_t *item, size_t index, openai_error *error) {
-    json_t *result = translation_add_message(self, "tool"), *id = given_field(item, "call_id");
-    if (id) translation_set(self, result, "tool_call_id", json_incref(id));
+    json_t *result = translation_add_result(self, given_field(item, "call_id"));
     return add_content(self, result, given_field(item, "output"), index, error);
 }
 

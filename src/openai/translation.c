@@ -156,6 +156,19 @@ bool translation_add_thought(translation *self, const json_t *text, const char *
 
 /* ---- Tools ---- */
 
+void translation_add_call(translation *self, json_t *id, json_t *name, json_t *arguments) {
+    translation_append(self,
+                       translation_list(self, translation_turn(self, "assistant"), "tool_calls"),
+                       json_pack("{s:O*, s:s, s:{s:o, s:o*}}", "id", id, "type", "function",
+                                 "function", "name", name, "arguments", arguments));
+}
+
+json_t *translation_add_result(translation *self, json_t *id) {
+    json_t *result = translation_add_message(self, "tool");
+    if (id) translation_set(self, result, "tool_call_id", json_incref(id));
+    return result;
+}
+
 void translation_add_tool(translation *self, tool_place place, json_t *name, const json_t *tool,
                           json_t *parameters) {
     buffer_append(&self->tool_places, &place, sizeof place);

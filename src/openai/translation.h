@@ -72,6 +72,13 @@ void translation_add_text(translation *self, json_t *message, json_t *text);
 bool translation_add_thought(translation *self, const json_t *text, const char *param, size_t index,
                              openai_error *error);
 
+/* Adds a call to the assistant's turn, and takes over `name` and `arguments`. The id and the
+ * arguments may be NULL. */
+void translation_add_call(translation *self, json_t *id, json_t *name, json_t *arguments);
+
+/* As translation_add_message, for the result of the call with this id, which may be NULL. */
+json_t *translation_add_result(translation *self, json_t *id);
+
 /* Adds a function to the tools, from an object with its description and strictness. */
 void translation_add_tool(translation *self, tool_place place, json_t *name, const json_t *tool,
                           json_t *parameters);
