@@ -82,7 +82,7 @@ static keel_status begin(evidence *run, const char *command, int argc, char **ar
     /* A mistyped path must not cost the user that pin. */
     if (is_read && run->comparator) VERIFY_TRY(receipt_check_comparator(run->comparator, error));
     VERIFY_TRY(supersede_files(run, command, argc, argv, error));
-    if (run->comparator) VERIFY_TRY(receipt_check_comparator(run->comparator, error));
+    if (!is_read && run->comparator) VERIFY_TRY(receipt_check_comparator(run->comparator, error));
     if (run->lock_path && !take_lock(run)) return VERIFY_FAIL_ERRNO(error, "lock", run->lock_path);
     if (!run->receipt_path) return KEEL_OK;
     VERIFY_TRY(receipt_start(run->receipt_path, command, argc, argv, pin, &run->receipt, error));
