@@ -177,31 +177,13 @@ static bool read_template_arguments(const json_t *body, json_t **arguments, open
            fail_for_memory(error);
 }
 
-/* Some templates refuse a system message, and some drop it. A small chat shows that. */
-static keel_status probe_system_role(const keel_chat_template *chat_template, keel_chat chat,
-                                     bool *has_role) {
-    chat.messages = "[{\"role\": \"system\", \"content\": \"system probe\"},"
-                    " {\"role\": \"user\", \"content\": \"a\"}]";
-    chat.continue_final_message = false;
-    char *text;
-    const keel_status status = keel_chat_render(chat_template, &chat, &text, NULL, NULL);
-    *has_role = status == KEEL_OK && strstr(text, "system probe");
-    keel_free(text);
-    return status;
-}
-
 /* The body's messages as the template can take them, in JSON; NULL if there is no memory. */
-static char *print_adapted_messages(const keel_chat_template *chat_template, const keel_chat *chat,
-                                    const json_t *body) {
-    const keel_tool_format format = keel_chat_template_tool_format(chat_template);
+static char *print_adapted_messages(const json_t *body, keel_tool_format format) {
     const json_t *tools = given_field(body, "tools");
     json_t *messages = adapt_tool_history(given_field(body, "messages"), format);
     bool adapted = messages != NULL;
-    if (adapted && format == KEEL_TOOLS_GENERIC && json_array_size(tools)) {
-        bool has_system_role;
-        adapted = probe_system_role(chat_template, *chat, &has_system_role) != KEEL_OUT_OF_MEMORY &&
-                  insert_tool_instructions(messages, tools, has_system_role);
-    }
+    if (adapted && format == KEEL_TOOLS_GENERIC && json_array_size(tools))
+        adapted = insert_tool_instructions(messages, tools);
     char *text = adapted ? kl_json_print(messages, JSON_COMPACT) : NULL;
     json_decref(messages);
     return text;
@@ -241,7 +223,7 @@ static bool render_chat(request *parsed, const keel_chat_template *chat_template
         .hoist_system_messages = parsed->hoist_system_messages,
         .token_limit = token_limit(parsed),
     };
-    char *messages_text = print_adapted_messages(chat_template, &chat, body);
+    char *messages_text = print_adapted_messages(body, format);
     chat.messages = messages_text;
     bool dumped = messages_text && arguments_text && (tools_text || !passes_tools);
     bool encoded =

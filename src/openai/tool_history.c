@@ -109,16 +109,10 @@ static size_t count_leading_system_messages(const json_t *messages) {
     return count;
 }
 
-bool insert_tool_instructions(json_t *messages, const json_t *tools, bool as_system) {
-    const size_t place = count_leading_system_messages(messages);
-    const json_t *next = json_array_get(messages, place);
-    json_t *message = json_pack("{s:s, s:[]}", "role", as_system ? "system" : "user", "content");
-    if (json_array_insert_new(messages, place, message) != 0) return false;
-    json_t *parts = json_object_get(message, "content");
-    if (!add_instructions(parts, tools)) return false;
-    if (as_system || !has_role(next, "user")) return true;
-    return add_line(parts, "") && add_content(parts, next) &&
-           json_array_remove(messages, place + 1) == 0;
+bool insert_tool_instructions(json_t *messages, const json_t *tools) {
+    json_t *message = json_pack("{s:s, s:[]}", "role", "system", "content");
+    return json_array_insert_new(messages, count_leading_system_messages(messages), message) == 0 &&
+           add_instructions(json_object_get(message, "content"), tools);
 }
 
 /* ---- Llama, whose template takes one call in a message ---- */

@@ -11,8 +11,7 @@
 json_t *adapt_tool_history(json_t *messages, keel_tool_format format);
 
 /* Describes the tools in messages that were adapted to the generic format, whose template must not
- * be given them as well. Unless `as_system`, the text opens the user's first turn. False if there
- * is no memory. */
-bool insert_tool_instructions(json_t *messages, const json_t *tools, bool as_system);
+ * be given them as well. False if there is no memory. */
+bool insert_tool_instructions(json_t *messages, const json_t *tools);
 
 #endif

@@ -78,6 +78,16 @@ def test_without_a_system_role_the_user_describes_the_tools(servers, template):
     assert f"{json.dumps(READ)}\n\nRead a.txt.</s><|turn|>assistant <tool_call>" in prompt
 
 
+@pytest.mark.parametrize("template", ["refuses system", "drops system"])
+def test_without_a_system_role_the_user_says_the_system_message(servers, template):
+    server = servers(template)
+    system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
+    joined = user | {"content": "Be brief.\n\nHi"}
+    assert rendered(server, "chat/completions", messages=[system, user]) == rendered(
+        server, "chat/completions", messages=[joined]
+    )
+
+
 @pytest.mark.parametrize("tools", [[], chat_tools(READ)])
 @pytest.mark.parametrize(
     ("last", "place"),

@@ -162,16 +162,6 @@ kl_string kl_messages_last_question(kl_run *run, kl_list messages) {
     return kl_string_of("");
 }
 
-bool kl_messages_have_late_system(kl_run *run, kl_list messages) {
-    for (size_t i = 1; i < messages.count; i++) {
-        if (has_role(run, messages.items[i], "system") &&
-            !has_role(run, messages.items[i - 1], "system")) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* Adds the message to `list`, or with `merge` its text to the last one there. */
 static void add_message(kl_run *run, kl_list *list, kl_value message, bool merge) {
     if (!merge || !list->count) {
@@ -185,24 +175,35 @@ static void add_message(kl_run *run, kl_list *list, kl_value message, bool merge
     kl_dict_set_field(run, last.dict, "content", kl_value_string(content));
 }
 
-kl_list kl_messages_arrange_system(kl_run *run, kl_list messages, kl_late_system late) {
-    kl_list arranged = {0}, rest = {0};
+kl_list kl_messages_gather_system(kl_run *run, kl_list messages, bool hoists) {
+    kl_list gathered = {0}, rest = {0};
+    for (size_t i = 0; i < messages.count; i++) {
+        const bool leads = has_role(run, messages.items[i], "system") && (!rest.count || hoists);
+        add_message(run, leads ? &gathered : &rest, messages.items[i], leads);
+    }
+    for (size_t i = 0; i < rest.count; i++) kl_list_append(run, &gathered, rest.items[i]);
+    return gathered;
+}
+
+bool kl_messages_have_system(kl_run *run, kl_list messages, size_t first) {
+    for (size_t i = first; i < messages.count; i++) {
+        if (has_role(run, messages.items[i], "system")) return true;
+    }
+    return false;
+}
+
+kl_list kl_messages_system_as_user(kl_run *run, kl_list messages, size_t first) {
+    kl_list changed = {0};
     bool after_converted = false;
     for (size_t i = 0; i < messages.count; i++) {
         const kl_value message = messages.items[i];
-        const bool is_system = has_role(run, message, "system");
-        if (is_system && (!rest.count || late == KL_LATE_SYSTEM_HOIST)) {
-            add_message(run, &arranged, message, true);
-            continue;
-        }
-        const bool converts = is_system && late == KL_LATE_SYSTEM_AS_USER;
+        const bool converts = i >= first && has_role(run, message, "system");
         if (converts) kl_dict_set_field(run, message.dict, "role", kl_value_text("user"));
         /* Strict templates also want the user and the assistant to take turns. */
-        add_message(run, &rest, message,
-                    (converts || after_converted) && has_role(run, message, "user") &&
-                        has_role(run, rest.items[rest.count - 1], "user"));
+        add_message(run, &changed, message,
+                    i && (converts || after_converted) && has_role(run, message, "user") &&
+                        has_role(run, changed.items[changed.count - 1], "user"));
         after_converted = converts;
     }
-    for (size_t i = 0; i < rest.count; i++) kl_list_append(run, &arranged, rest.items[i]);
-    return arranged;
+    return changed;
 }

@@ -16,16 +16,12 @@ kl_string kl_message_content(kl_run *run, kl_value message);
 /* The content of the user's last message, or an empty string. */
 kl_string kl_messages_last_question(kl_run *run, kl_list messages);
 
-/* Whether a system message follows a message of another role. */
-bool kl_messages_have_late_system(kl_run *run, kl_list messages);
+/* Merges the leading system messages into one, or with `hoists` all of them. */
+kl_list kl_messages_gather_system(kl_run *run, kl_list messages, bool hoists);
 
-typedef enum kl_late_system {
-    KL_LATE_SYSTEM_KEEP,
-    KL_LATE_SYSTEM_HOIST,  /* into the first system message */
-    KL_LATE_SYSTEM_AS_USER /* in place, joined to any user message next to it */
-} kl_late_system;
-
-/* Merges the leading system messages into one, and treats later ones as `late` says. */
-kl_list kl_messages_arrange_system(kl_run *run, kl_list messages, kl_late_system late);
+/* These two leave out the messages before `first`. The second gives each system message to the
+ * user, in place and joined to any user message next to it. */
+bool kl_messages_have_system(kl_run *run, kl_list messages, size_t first);
+kl_list kl_messages_system_as_user(kl_run *run, kl_list messages, size_t first);
 
 #endif

@@ -118,33 +118,48 @@ static bool prompt_holds(kl_run *run, const rendering *job, kl_string text) {
     return kl_string_find(run, job->prompt, text, 0) != SIZE_MAX;
 }
 
-/* Some templates refuse a late system message, and some drop it or the first. A small chat shows
- * which kind this is, so the answer cannot change as a conversation grows. */
-static bool keeps_late_system(kl_run *run, rendering *job) {
-    static const char early[] = "first probe", late[] = "second probe";
-    static const char *const probe[][2] = {
-        {"system", early}, {"user", "a"}, {"assistant", "b"}, {"system", late}, {"user", "c"}};
-    const kl_list messages = kl_list_allocate(run, KL_COUNT(probe));
-    for (size_t i = 0; i < messages.count; i++) {
-        messages.items[i] = kl_message_create(run, probe[i][0], probe[i][1]);
+static const char *const TRIAL[][2] = {{"system", "first probe"},
+                                       {"user", "second probe"},
+                                       {"assistant", "b"},
+                                       {"system", "third probe"},
+                                       {"user", "c"}};
+
+/* Whether the template shows all of these messages of a small chat. That tells what kind it is, and
+ * the answer cannot change as a conversation grows. */
+static bool shows_trial(kl_run *run, rendering *job, size_t first, size_t count) {
+    const kl_list messages = kl_list_allocate(run, count);
+    for (size_t i = 0; i < count; i++) {
+        messages.items[i] = kl_message_create(run, TRIAL[first + i][0], TRIAL[first + i][1]);
     }
     const keel_status status = try_messages(run, job, messages);
     if (status == KEEL_OUT_OF_MEMORY) kl_run_fail_again(run);
-    return status == KEEL_OK && prompt_holds(run, job, kl_string_of(early)) &&
-           prompt_holds(run, job, kl_string_of(late));
+    bool shows = status == KEEL_OK;
+    for (size_t i = 0; shows && i < count; i++) {
+        shows = prompt_holds(run, job, kl_string_of(TRIAL[first + i][1]));
+    }
+    return shows;
+}
+
+/* Some templates refuse a late system message, and some drop it or the first. */
+static bool keeps_late_system(kl_run *run, rendering *job) {
+    return shows_trial(run, job, 0, KL_COUNT(TRIAL));
+}
+
+/* A template that cannot show the user's message alone has some other need. */
+static bool lacks_system_role(kl_run *run, rendering *job) {
+    return !shows_trial(run, job, 0, 2) && shows_trial(run, job, 1, 1);
 }
 
 static kl_list read_messages(kl_run *run, rendering *job) {
     const kl_value given = read_field(run, job, "messages", job->chat.messages, KL_LIST);
-    const kl_list messages =
+    kl_list messages =
         kl_messages_normalize(run, given.kind == KL_LIST ? given.list : (kl_list){0});
-    kl_late_system late = KL_LATE_SYSTEM_KEEP;
-    if (job->chat.hoist_system_messages) {
-        late = KL_LATE_SYSTEM_HOIST;
-    } else if (kl_messages_have_late_system(run, messages) && !keeps_late_system(run, job)) {
-        late = KL_LATE_SYSTEM_AS_USER;
-    }
-    return kl_messages_arrange_system(run, messages, late);
+    messages = kl_messages_gather_system(run, messages, job->chat.hoist_system_messages);
+    if (kl_messages_have_system(run, messages, 1) && !keeps_late_system(run, job))
+        messages = kl_messages_system_as_user(run, messages, 1);
+    if (kl_messages_have_system(run, messages, 0) && lacks_system_role(run, job))
+        messages = kl_messages_system_as_user(run, messages, 0);
+    return messages;
 }
 
 /* As transformers does, ends the last message with a tag and cuts the prompt there. The space
