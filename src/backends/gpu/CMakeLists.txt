@@ -17,6 +17,7 @@ set(portable_modules
   portable/sample)
 set(tensor_core_files decode_attention embed narrow_floats narrow_quantized prefill_attention
   tensor_core wide_floats wide_quantized)
+set(hopper_only_files direct_floats direct_heads)
 
 # keel_embed(VENDOR MODULE SOURCE TARGET IMAGE COMPILER...)
 macro(keel_embed vendor module source target image)
@@ -54,9 +55,11 @@ if(KEEL_GPU AND CUDAToolkit_FOUND)
       -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
       -gencode=arch=compute_90,code=compute_90)
   endforeach()
-  foreach(file ${tensor_core_files})
+  foreach(file ${tensor_core_files} ${hopper_only_files})
     keel_embed(cuda hopper/${file} hopper/${file} sm_90 hopper/${file}.fatbin ${nvcc}
       -gencode=arch=compute_90a,code=sm_90a)
+  endforeach()
+  foreach(file ${tensor_core_files})
     keel_embed(cuda mma/${file} hopper/${file} sm_80 mma/${file}.fatbin ${nvcc} -DKL_MMA_SET
       -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
   endforeach()

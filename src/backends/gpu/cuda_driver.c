@@ -21,7 +21,7 @@
     X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamBeginCapture) X(cuStreamEndCapture)        \
     X(cuGraphInstantiateWithFlags) X(cuGraphUpload) X(cuGraphLaunch) X(cuGraphDestroy)             \
     X(cuGraphExecDestroy) X(cuEventCreate) X(cuEventRecord) X(cuEventSynchronize)                  \
-    X(cuEventDestroy) X(cuDriverGetVersion) X(cuDeviceGetCount)
+    X(cuEventDestroy) X(cuDriverGetVersion) X(cuDeviceGetCount) X(cuTensorMapEncodeTiled)
 /* clang-format on */
 
 /* cuda.h turns a name into that of its current version, such as cuMemAlloc_v2. */
@@ -160,6 +160,14 @@ static void launch(kl_gpu *gpu, const kl_gpu_launch *how, const void *arguments)
     CALL(cuda, cuLaunchKernelEx, &config, (CUfunction)how->kernel, parameters, NULL);
 }
 
+static void map_array(kl_gpu *gpu, struct kl_gpu_tensor_map *map, const kl_gpu_array *array) {
+    static const cuuint32_t EVERY_ELEMENT[] = {1, 1, 1, 1};
+    CALL(cuda_of(gpu), cuTensorMapEncodeTiled, (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+         4, (void *)array->data, array->sizes, array->byte_strides, array->box, EVERY_ELEMENT,
+         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
+         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
 static void begin_graph(kl_gpu *gpu) {
     CALL(cuda_of(gpu), cuStreamBeginCapture, cuda_of(gpu)->stream,
          CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
@@ -239,10 +247,10 @@ static void close_gpu(kl_gpu *gpu) {
 }
 
 static const kl_gpu_driver DRIVER = {
-    enter,           leave,          close_gpu,     free_bytes,  allocate,      release,
-    allocate_pinned, release_pinned, upload,        download,    fill,          find_kernel,
-    launch,          begin_graph,    end_graph,     replay,      destroy_graph, create_event,
-    record,          wait_for_event, destroy_event, wait_for_all};
+    enter,           leave,          close_gpu,     free_bytes,   allocate,      release,
+    allocate_pinned, release_pinned, upload,        download,     fill,          find_kernel,
+    launch,          begin_graph,    end_graph,     replay,       destroy_graph, create_event,
+    record,          wait_for_event, destroy_event, wait_for_all, map_array};
 
 static void resolve(cuda_gpu *cuda, const char *name, void *function) {
     void *address = dlsym(cuda->library, name);
@@ -273,6 +281,7 @@ static void describe_device(cuda_gpu *cuda) {
                    : cuda->capability >= AMPERE_CAPABILITY ? KL_AMPERE
                                                            : KL_PORTABLE;
     gpu->has_hopper_kernels = cuda->capability == HOPPER_CAPABILITY;
+    gpu->writes_to_host = attribute(cuda, CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING);
     gpu->shares_memory = attribute(cuda, CU_DEVICE_ATTRIBUTE_INTEGRATED);
     gpu->verified = cuda->capability == HOPPER_CAPABILITY;
     snprintf(gpu->target, sizeof gpu->target, "sm_%d", cuda->capability);

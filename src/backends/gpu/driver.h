@@ -11,6 +11,7 @@ typedef struct kl_gpu kl_gpu;
 typedef struct kl_gpu_kernel kl_gpu_kernel;
 typedef struct kl_gpu_graph kl_gpu_graph;
 typedef struct kl_gpu_event kl_gpu_event;
+struct kl_gpu_tensor_map;
 
 typedef struct kl_gpu_launch {
     kl_gpu_kernel *kernel;
@@ -19,6 +20,13 @@ typedef struct kl_gpu_launch {
     /* The kernel calls kl_wait_for_previous_kernel, so it may start early. */
     bool waits_for_previous;
 } kl_gpu_launch;
+
+/* An array of 16-bit values, innermost dimension first, and the box that one bulk copy takes. */
+typedef struct kl_gpu_array {
+    const void *data;
+    uint64_t sizes[4], byte_strides[3]; /* the first dimension is dense */
+    uint32_t box[4];
+} kl_gpu_array;
 
 typedef struct kl_gpu_driver {
     /* A thread makes every other call, but for `close`, between these two. */
@@ -55,6 +63,9 @@ typedef struct kl_gpu_driver {
     void (*wait_for_event)(kl_gpu *gpu, kl_gpu_event *event);
     void (*destroy_event)(kl_gpu *gpu, kl_gpu_event *event);
     void (*wait_for_all)(kl_gpu *gpu);
+
+    /* Only for a GPU that has_hopper_kernels. */
+    void (*map_array)(kl_gpu *gpu, struct kl_gpu_tensor_map *map, const kl_gpu_array *array);
 } kl_gpu_driver;
 
 /* The first member of each driver's own struct. */
@@ -69,6 +80,7 @@ struct kl_gpu {
     size_t total_bytes;
     kl_numerics fastest;     /* the profile that its tensor cores should give, or `portable` */
     bool has_hopper_kernels; /* any other GPU with such a profile has only the `mma` ones */
+    bool writes_to_host;     /* what a kernel stores in pinned memory is there by the next event */
     bool shares_memory;      /* with the CPU */
     bool verified;           /* Keel's tests have passed on real hardware of this architecture */
     keel_error failure;

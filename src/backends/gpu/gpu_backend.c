@@ -183,8 +183,9 @@ static void allocate_attention_scratch(gpu_backend *self, const kl_gpu_packing *
     launcher->partials = kl_gpu_allocate(&self->memory, (size_t)packing->partial_capacity * heads *
                                                             (head + 4) * sizeof(float));
     if (self->program.numerics == KL_PORTABLE) return;
-    launcher->narrow_queries = kl_gpu_allocate(&self->memory, (size_t)info->max_num_batched_tokens *
-                                                                  heads * head * sizeof(uint16_t));
+    launcher->narrow_queries =
+        kl_gpu_allocate(&self->memory, (size_t)KL_ROUND_UP(info->max_num_batched_tokens, 8) *
+                                           heads * head * sizeof(uint16_t));
     launcher->arrivals = kl_gpu_allocate_zeroed(&self->memory, spans * heads * sizeof(uint32_t));
 }
 

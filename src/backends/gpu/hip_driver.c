@@ -184,10 +184,10 @@ static void close_gpu(kl_gpu *gpu) {
 }
 
 static const kl_gpu_driver DRIVER = {
-    enter,           leave,          close_gpu,     free_bytes,  allocate,      release,
-    allocate_pinned, release_pinned, upload,        download,    fill,          find_kernel,
-    launch,          begin_graph,    end_graph,     replay,      destroy_graph, create_event,
-    record,          wait_for_event, destroy_event, wait_for_all};
+    enter,           leave,          close_gpu,     free_bytes,   allocate,      release,
+    allocate_pinned, release_pinned, upload,        download,     fill,          find_kernel,
+    launch,          begin_graph,    end_graph,     replay,       destroy_graph, create_event,
+    record,          wait_for_event, destroy_event, wait_for_all, NULL};
 
 static void resolve(hip_gpu *hip, const char *name, void *function) {
     void *address = dlsym(hip->library, name);

@@ -7,6 +7,7 @@ enum {
     DECODE_THREADS = 288,
     PREFILL_THREADS = 384,
     MMA_PREFILL_THREADS = 160,
+    SMALL_WIDTH = 2048,  /* the matmuls of so few heads gain from room to start beside attention */
     MMA_RING_HEADS = 256 /* stages times the padded head size */
 };
 
@@ -51,10 +52,11 @@ static void launch_decode(kl_gpu_launcher *launcher, kl_attention_arguments p,
                           int32_t head_blocks) {
     const int32_t waves =
         KL_CEIL_DIV(head_blocks * p.step.span_count, launcher->gpu->multiprocessors);
-    const int32_t stages = p.padded_head > 128                 ? 2
-                           : p.padded_head < 128 || waves == 1 ? 4
-                           : waves > 2                         ? 3
-                                                               : 2;
+    const bool is_small = p.heads * p.head_size <= SMALL_WIDTH;
+    const int32_t stages = p.padded_head > 128                                ? 2
+                           : p.padded_head < 128 || (waves == 1 && !is_small) ? 4
+                           : waves == 1 || waves > (is_small ? 3 : 2)         ? 3
+                                                                              : 2;
     const kl_gpu_launch how =
         kl_gpu_grid(launcher->decode_attention, head_blocks, p.step.span_count, DECODE_THREADS);
     launch_with_ring(launcher, how, p, stages, 0);
@@ -75,8 +77,8 @@ static void launch_portable(kl_gpu_launcher *launcher, kl_attention_arguments p,
     if (blocks) kl_gpu_run(launcher, kl_gpu_grid(kernel, blocks, p.kv_heads, KL_SPLIT_KEYS), &p);
 }
 
-void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
-                             const kl_gpu_step *step) {
+kl_attention_arguments kl_gpu_attention_for(const kl_gpu_launcher *launcher,
+                                            const kl_gpu_task *task, const kl_gpu_step *step) {
     kl_attention_arguments p = task->attention;
     p.step = *step;
     p.page_size = launcher->page_size;
@@ -84,9 +86,15 @@ void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
     p.narrow_queries = launcher->narrow_queries;
     p.partials = launcher->partials;
     p.arrivals = launcher->arrivals;
+    return p;
+}
+
+void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
+                             const kl_gpu_step *step) {
+    const kl_attention_arguments p = kl_gpu_attention_for(launcher, task, step);
     const bool portable = launcher->program->numerics == KL_PORTABLE;
     const int32_t head_blocks = kl_gpu_head_blocks(p.heads, p.kv_heads);
-    if (portable || step->query_tile_count) {
+    if (portable || (step->query_tile_count && !launcher->heads_are_prepared)) {
         kl_gpu_run(launcher,
                    kl_gpu_grid(launcher->prepare_heads, KL_CEIL_DIV(step->row_count, 8), p.kv_heads,
                                KL_GPU_PREPARE_THREADS),

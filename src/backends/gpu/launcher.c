@@ -175,7 +175,7 @@ static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_g
     case KL_TASK_MATMUL:
         own->matmul.rows = rows;
         if (task->on_places) own->matmul.experts = tiles_for(program, step->row_count);
-        task->matmuls->launch(launcher, task, own->matmul);
+        task->matmuls->launch(launcher, task, own->matmul, step);
         break;
     case KL_TASK_SWIGLU:
     case KL_TASK_GATE:
@@ -224,6 +224,19 @@ static void launch_tasks(kl_gpu_launcher *launcher, int32_t first, int32_t end,
     }
 }
 
+/* Clusters do not fill every group of multiprocessors, so a quarter is left for slack. */
+static void launch_sampler(kl_gpu_launcher *launcher, const kl_gpu_step *step) {
+    const kl_gpu *gpu = launcher->gpu;
+    const int32_t room = gpu->has_hopper_kernels ? gpu->multiprocessors * 3 / 4 : 0;
+    int32_t blocks = KL_MAX(KL_MIN(room / step->readout_count, KL_GPU_SAMPLE_BLOCKS), 1);
+    const kl_sample_arguments arguments = {step->readouts, launcher->program->logits,
+                                           launcher->samples, launcher->vocabulary};
+    kl_gpu_launch how =
+        kl_gpu_grid(launcher->sample, step->readout_count * blocks, 1, KL_GPU_SAMPLE_THREADS);
+    how.cluster = blocks;
+    kl_gpu_run(launcher, how, &arguments);
+}
+
 void kl_gpu_launch_layers(kl_gpu_launcher *launcher, const kl_gpu_step *step) {
     launch_tasks(launcher, 0, launcher->program->first_head_task, step, step->row_count);
 }
@@ -232,11 +245,7 @@ void kl_gpu_launch_readouts(kl_gpu_launcher *launcher, const kl_gpu_step *step) 
     const kl_gpu_program *program = launcher->program;
     launch_tasks(launcher, program->first_head_task, program->task_count, step,
                  step->readout_count);
-    const kl_sample_arguments arguments = {step->readouts, program->logits, launcher->samples,
-                                           launcher->vocabulary};
-    kl_gpu_run(launcher,
-               kl_gpu_grid(launcher->sample, step->readout_count, 1, KL_GPU_SAMPLE_THREADS),
-               &arguments);
+    launch_sampler(launcher, step);
 }
 
 static void download_row(kl_gpu *gpu, float *to, kl_gpu_buffer from, int32_t row, int32_t width) {

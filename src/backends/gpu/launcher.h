@@ -29,6 +29,8 @@ struct kl_gpu_launcher {
     void *after_task_argument;
     char launched[3 * KL_GPU_NAME_BYTES];
 
+    bool heads_are_prepared; /* by the matmul just launched */
+
     kl_gpu_kernel *tasks[KL_TASK_KIND_COUNT]; /* for those that are one kernel, or end with one */
     kl_gpu_kernel *embed, *finish_norm, *route, *sample;
     kl_gpu_kernel *prepare_heads, *portable_attention, *merge_attention, *decode_attention,
@@ -96,6 +98,8 @@ void kl_gpu_run_embed(kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,
 void kl_gpu_finish_norm(kl_gpu_launcher *launcher, kl_matmul_arguments *matmul);
 
 void kl_gpu_find_attention(kl_gpu_launcher *launcher);
+kl_attention_arguments kl_gpu_attention_for(const kl_gpu_launcher *launcher,
+                                            const kl_gpu_task *task, const kl_gpu_step *step);
 void kl_gpu_launch_attention(kl_gpu_launcher *launcher, const kl_gpu_task *task,
                              const kl_gpu_step *step);
 

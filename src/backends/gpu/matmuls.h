@@ -18,7 +18,8 @@ typedef struct kl_gpu_matmuls {
     void (*prepare)(kl_gpu_launcher *launcher, const kl_gpu_task *task);
     void (*launch_embed)(kl_gpu_launcher *launcher, const kl_embed_arguments *embed, int32_t rows);
     /* `matmul` is the task's, with what depends on the step filled in. */
-    void (*launch)(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul);
+    void (*launch)(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul,
+                   const kl_gpu_step *step);
 
     /* The most groups of 8 places to put in a tile, if an expert has about this many rows. */
     int32_t (*expert_tile_groups)(int32_t rows);

@@ -110,8 +110,9 @@ static kl_portable_matmul_arguments arguments_for(const kl_matmul_arguments *mat
     return arguments;
 }
 
-static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul) {
-    (void)task;
+static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul,
+                   const kl_gpu_step *step) {
+    (void)task, (void)step;
     const kl_matmul_pair *kernels = &launcher->portable.floats;
     if (is_quantized(&matmul.weights)) {
         kernels = &launcher->portable.quantized;

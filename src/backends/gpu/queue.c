@@ -93,14 +93,22 @@ static int graph_for(const kl_gpu_queue *queue, const kl_step *step) {
     return -1;
 }
 
+/* This saves a copy, which would hold up the next step for 9 microseconds on an H100. */
+static void ask_for_samples_in_slot(kl_gpu_slot *slot, int32_t count) {
+    kl_gpu_readout *readouts = slot->inputs;
+    for (int32_t i = 0; i < count; i++) readouts[i].host_sample = &slot->samples[i];
+}
+
 static void request_results(const kl_gpu_queue *queue, kl_gpu_slot *slot, const kl_step *step) {
     kl_gpu *gpu = queue->gpu;
     const kl_gpu_launcher *launcher = queue->launcher;
     slot->sample_count = step->readout_count;
     slot->logits_count = 0;
     if (!step->readout_count) return;
-    gpu->driver->download(gpu, slot->samples, launcher->samples,
-                          (size_t)step->readout_count * sizeof(kl_sample));
+    if (!gpu->writes_to_host) {
+        gpu->driver->download(gpu, slot->samples, launcher->samples,
+                              (size_t)step->readout_count * sizeof(kl_sample));
+    }
     kl_readout redirected[KL_GPU_MAX_READOUTS];
     for (int32_t i = 0; i < step->readout_count; i++) {
         redirected[i] = step->readouts[i];
@@ -128,6 +136,7 @@ static void submit_block(kl_gpu_queue *queue, const kl_step *step) {
                                    : kl_gpu_graph_shape(&queue->packing, queue->graphs[graph].rows);
     reclaim(queue, slot);
     const size_t bytes = kl_gpu_pack_inputs(slot->inputs, &queue->packing, shape, step);
+    if (gpu->writes_to_host) ask_for_samples_in_slot(slot, step->readout_count);
     if (queue->device_inputs) gpu->driver->upload(gpu, queue->device_inputs, slot->inputs, bytes);
     if (graph < 0) {
         queue->observation.step = step;

@@ -180,7 +180,7 @@ static size_t pack_readouts(char *block, size_t offset, const kl_gpu_packing *pa
     for (int32_t i = 0; i < step->readout_count; i++) {
         const kl_readout *readout = &step->readouts[i];
         const size_t bytes = (size_t)edits_of(readout) * sizeof(kl_logit_edit);
-        packed[i] = (kl_gpu_readout){readout->sampling, readout->row, (int32_t)offset, 0};
+        packed[i] = (kl_gpu_readout){readout->sampling, readout->row, (int32_t)offset, 0, NULL};
         if (bytes) memcpy(block + offset, readout->edits, bytes);
         offset += bytes;
         if (!readout->mask || readout->sampling.token != KL_DRAW_TOKEN) continue;

@@ -134,7 +134,7 @@ static const kl_gpu_driver DRIVER = {
     do_nothing,      do_nothing,     close_gpu,     free_bytes, allocate,      release,
     allocate_pinned, release,        upload,        copy,       fill,          find_kernel,
     launch,          do_nothing,     end_graph,     replay,     destroy_graph, create_event,
-    record,          wait_for_event, destroy_event, do_nothing};
+    record,          wait_for_event, destroy_event, do_nothing, NULL};
 
 static idle_gpu idle_gpu_with(int allocations) {
     return (idle_gpu){.gpu = {.driver = &DRIVER,
@@ -263,7 +263,7 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
         const kl_kernel_set set = i < 20000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
         const kl_matmul_choice choice = kl_choose_matmul(
             &sizes, set, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
-        assert_true(kl_variant_takes(choice.variant, dtype));
+        assert_true(kl_variant_takes(choice.variant, &sizes.weights));
         assert_int_equal(sizes.inputs % choice.tiling.chunk, 0);
         assert_in_range(choice.shared_bytes, 1,
                         set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
@@ -271,8 +271,11 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
                     choice.tiling.cluster_across * choice.tiling.cluster_down == 1);
         assert_in_range(choice.tiling.stages, 2, 32);
         assert_in_range(choice.threads, 96, 512);
-        if (choice.variant->wide) continue;
         const int32_t row_tiles = KL_CEIL_DIV(sizes.rows, 8 * choice.tiling.groups);
+        assert_int_equal(choice.tiling.down * choice.tiling.cluster_down, row_tiles);
+        assert_int_equal(choice.tiling.across * choice.tiling.cluster_across,
+                         KL_CEIL_DIV(sizes.outputs, KL_GPU_STRIP * choice.tiling.strips));
+        if (choice.variant->kind != KL_NARROW) continue;
         assert_int_equal(choice.tiling.band, row_tiles);
         assert_int_equal(choice.blocks % row_tiles, 0); /* so that a block keeps its rows */
     }

@@ -31,6 +31,7 @@ static const tiny_model FLOAT_MODELS[] = {
     {FIXTURE_SHAPE("qwen3", KL_F16, 1, 330, 129, 2, 1, 256, 650), .seed = 4},
     {FIXTURE_SHAPE("qwen3", KL_F32, 2, 70, 400, 6, 2, 146, 97), .tied = true, .seed = 5},
     {FIXTURE_SHAPE("mistral", TINY_MIXED_TYPES, 2, 90, 150, 4, 2, 24, 150), .seed = 6},
+    {FIXTURE_SHAPE("qwen2", KL_BF16, 2, 384, 640, 6, 2, 128, 1100), .seed = 16},
 };
 
 static const tiny_model HYBRID_MODELS[] = {
@@ -154,18 +155,21 @@ static void test_every_kernel_was_launched(void **state) {
     assert_int_equal(report_unlaunched_kernels(), 0);
 }
 
-static void test_nan_spoils_only_later_rows(void **state) {
-    (void)state;
-    enum { PLANTED = 21, LENGTH = 40 };
+/* One multiprocessor gets the tiles of a long prompt. */
+static void check_planted_nan(int32_t head_size, int32_t multiprocessors) {
+    enum { PLANTED = 21, LENGTH = 123 };
     tiny_model shape = tiny_model_default();
+    shape.head_size = head_size;
     shape.tied = false;
     shape.nan_token = shape.vocabulary - 1;
     fixture_model model = fixture_model_open(&shape);
     float *logits[2];
     size_t count;
     for (int on_gpu = 0; on_gpu < 2; on_gpu++) {
-        runner run = runner_create(
-            &model, (runner_options){.on_gpu = on_gpu, .numerics = numerics, .pages = 8});
+        runner run = runner_create(&model, (runner_options){.on_gpu = on_gpu,
+                                                            .numerics = numerics,
+                                                            .multiprocessors = multiprocessors,
+                                                            .pages = 8});
         run.planted_position = PLANTED;
         run.planted_token = shape.nan_token;
         logits[on_gpu] = runner_logits(&run, (int32_t[]){LENGTH}, 1, 1, &count);
@@ -177,6 +181,12 @@ static void test_nan_spoils_only_later_rows(void **state) {
     free(logits[0]);
     free(logits[1]);
     fixture_model_close(&model);
+}
+
+static void test_nan_spoils_only_later_rows(void **state) {
+    (void)state;
+    check_planted_nan(22, 0);
+    check_planted_nan(128, 1);
 }
 
 static void test_tensor_cores_follow_their_model(void **state) {

@@ -46,21 +46,19 @@ static kl_sampling random_sampling(uint64_t *seed, int32_t vocabulary) {
     return how;
 }
 
-static void check_vocabulary(int32_t vocabulary) {
-    tiny_model shape = tiny_model_default();
-    shape.vocabulary = vocabulary;
-    fixture_model model = fixture_model_open(&shape);
-    runner gpu = runner_create(
-        &model, (runner_options){.on_gpu = true, .numerics = numerics, .pages = ROWS});
+/* The fewer the rows, the more blocks may share one. */
+static void check_rows(const fixture_model *model, int32_t rows, uint64_t seed) {
+    const int32_t vocabulary = model->vocabulary;
+    runner gpu =
+        runner_create(model, (runner_options){.on_gpu = true, .numerics = numerics, .pages = ROWS});
     float *logits = test_allocate((size_t)(ROWS + 1) * (size_t)vocabulary, sizeof *logits);
-    uint64_t seed = (uint64_t)vocabulary;
     int32_t counts[ROWS];
     kl_readout readouts[ROWS];
     kl_sample samples[ROWS];
     for (int32_t row = 0; row < ROWS; row++) {
         const kl_sampling how = random_sampling(&seed, vocabulary);
         counts[row] = 1;
-        readouts[row] = (kl_readout){row,
+        readouts[row] = (kl_readout){row % rows,
                                      how,
                                      random_edits(&seed, how.edit_count, vocabulary),
                                      &samples[row],
@@ -68,7 +66,8 @@ static void check_vocabulary(int32_t vocabulary) {
                                      NULL,
                                      test_random_mask(&seed, vocabulary)};
     }
-    runner_step(&gpu, counts, ROWS, readouts, ROWS);
+    for (int32_t row = 0; row < ROWS; row += rows)
+        runner_step(&gpu, counts, rows, readouts + row, rows);
     for (int32_t row = 0; row < ROWS; row++) {
         kl_sample expected;
         kl_reference_sample(&expected, readouts[row].logits,
@@ -82,6 +81,15 @@ static void check_vocabulary(int32_t vocabulary) {
     }
     free(logits);
     runner_destroy(&gpu);
+}
+
+static void check_vocabulary(int32_t vocabulary) {
+    static const int32_t STEP_ROWS[] = {ROWS, 48, 32, 16, 12};
+    tiny_model shape = tiny_model_default();
+    shape.vocabulary = vocabulary;
+    fixture_model model = fixture_model_open(&shape);
+    for (size_t i = 0; i < KL_COUNT(STEP_ROWS); i++)
+        check_rows(&model, STEP_ROWS[i], (uint64_t)vocabulary + i);
     fixture_model_close(&model);
 }
 

@@ -28,6 +28,7 @@ enum {
     KL_GPU_SIMPLE_THREADS = 128, /* of the kernels that give each thread one element */
     KL_GPU_PREPARE_THREADS = 8 * 32,
     KL_GPU_SAMPLE_THREADS = 1024,
+    KL_GPU_SAMPLE_BLOCKS = 8, /* at most, for one readout */
     KL_GPU_ROUTE_THREADS = 1024,
     KL_GPU_DELTA_THREADS = 128,
     KL_GPU_DELTA_COLUMNS = 32, /* of a state's matrix, that one block updates */
@@ -74,8 +75,9 @@ typedef struct kl_gpu_query_tile {
 typedef struct kl_gpu_readout {
     kl_sampling sampling;
     int32_t row;
-    int32_t edits_offset; /* in bytes from the step's first readout */
-    int32_t mask_offset;  /* likewise; 0 without a mask */
+    int32_t edits_offset;   /* in bytes from the step's first readout */
+    int32_t mask_offset;    /* likewise; 0 without a mask */
+    kl_sample *host_sample; /* a second place for the result, or NULL */
 } kl_gpu_readout;
 
 typedef struct kl_gpu_step {
@@ -90,9 +92,9 @@ typedef struct kl_gpu_step {
 
 /* ---- Kernel arguments ---- */
 
-/* One f32 vector for each row, with room for whole groups of 8 rows. A blocked buffer lies as a
- * tensor core holds its sums, so that a warp moves 512 adjacent bytes at once:
- * [rows / 8][stride / 16][column % 8][row % 8 / 2][column % 16 / 8][row % 2]. */
+/* One f32 vector for each row, with room for whole groups of 8 rows. A blocked buffer lies so that
+ * a warp moves whole sectors of a tensor core's sums, whichever operand the rows were:
+ * [rows / 8][stride / 16][row % 8][column % 8][column % 16 / 8]. */
 typedef struct kl_gpu_buffer {
     float *data;
     int32_t stride, blocked;
@@ -170,13 +172,15 @@ typedef struct kl_finish_norm_arguments {
 /* How a `hopper` matmul is shared out. No field changes a bit of the result. */
 typedef struct kl_matmul_tiling {
     int32_t strips, groups; /* of one tile; a group is 8 rows */
+    int32_t across, down;   /* the tiles each way, or else the clusters */
     int32_t stages;         /* of the ring */
     int32_t chunk, unit;    /* the inputs in a stage, and from one header to the next */
     int32_t strip_bytes;    /* a stage's room for one strip */
     /* What a strip of each part has in a stage. */
     int32_t header_bytes[KL_GPU_MAX_PARTS], code_bytes[KL_GPU_MAX_PARTS];
-    int32_t band;   /* row tiles that are finished together, to stay in L2 */
-    int32_t relays; /* narrow: warps that take turns at one chain */
+    int32_t keeps_weights; /* in L2, since a later tile reads them again */
+    int32_t band;          /* row tiles that are finished together, to stay in L2 */
+    int32_t relays;        /* narrow: warps that take turns at one chain */
     /* Wide: the blocks of a cluster take this many neighbouring tiles each way, 1 or 2, and load
      * what they have in common once. Each divides the number of tiles that way. */
     int32_t cluster_across, cluster_down;
@@ -186,6 +190,8 @@ typedef struct kl_matmul_tiling {
 typedef struct kl_matmul_prefetch {
     const char *first;
     int32_t count, stride, bytes;
+    uint32_t last_index;
+    const int32_t *indices; /* or NULL for 0, 1 and so on; any above the last stand for that */
 } kl_matmul_prefetch;
 
 typedef struct kl_matmul_arguments {
@@ -241,10 +247,23 @@ typedef struct kl_attention_arguments {
 
     /* `hopper` */
     uint16_t *staged;
-    uint16_t *narrow_queries; /* [rows][heads][padded_head] */
+    uint16_t *narrow_queries; /* staged, with padded heads */
     uint32_t *arrivals;       /* [span][head block], zero between kernels */
     int32_t staged_width, stages;
 } kl_attention_arguments;
+
+/* The driver's description of an array, from which a bulk copy takes a box. */
+typedef struct __attribute__((aligned(128))) kl_gpu_tensor_map {
+    uint64_t opaque[16];
+} kl_gpu_tensor_map;
+
+/* A map's coordinates are the value within 8 inputs of a strip, the strip, the head of a pair and
+ * the inputs over 8. */
+typedef struct kl_direct_arguments {
+    kl_matmul_arguments matmul;
+    kl_attention_arguments attention; /* if the matmul prepares its heads */
+    kl_gpu_tensor_map maps[2];        /* the second is for the keys with their values */
+} kl_direct_arguments;
 
 /* The CONVOLVE and the DELTA_RULE of one layer. The first only reads the state. A layer of a state
  * is the history as the reference has it, padded to a multiple of 4, and then for each value head

@@ -39,8 +39,8 @@ KL_INLINE size_t kl_weight_index(int row, int column, int columns) {
 /* The tile of keys that holds `position`. Its values follow it. */
 KL_INLINE uint16_t *kl_key_tile(const kl_attention_arguments *p, int first_page, int kv_head,
                                 int position) {
-    const int page = p->step.pages[first_page + position / p->page_size];
-    const size_t tile = (page * p->page_size + position % p->page_size) / KL_GPU_TILE_KEYS;
+    const uint32_t at = position, size = p->page_size, page = p->step.pages[first_page + at / size];
+    const size_t tile = (page * size + at % size) / KL_GPU_TILE_KEYS;
     return p->cache + (tile * p->kv_heads + kv_head) * 2 * KL_GPU_TILE_KEYS * p->padded_head;
 }
 
@@ -56,7 +56,7 @@ KL_INLINE float kl_warp_group_squares(float value) {
     return sum;
 }
 
-KL_INLINE size_t kl_squares_index(int row, int group, int groups) {
+KL_INLINE size_t kl_squares_index(uint32_t row, uint32_t group, uint32_t groups) {
     return ((size_t)(row / 8) * groups + group) * 8 + row % 8;
 }
 

@@ -135,12 +135,23 @@ KL_INLINE uint32_t kl_pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
 
 /* Every lane gets the sum of the warp's values, or else the largest. */
 KL_INLINE uint64_t kl_reduce_warp(uint64_t value, int by_sum) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    const uint32_t high = (uint32_t)(value >> 32), low = (uint32_t)value;
+    if (by_sum) {
+        return ((uint64_t)__reduce_add_sync(~0U, high) << 32) +
+               ((uint64_t)__reduce_add_sync(~0U, low >> 16) << 16) +
+               __reduce_add_sync(~0U, low & 0xffff);
+    }
+    const uint32_t highest = __reduce_max_sync(~0U, high);
+    return (uint64_t)highest << 32 | __reduce_max_sync(~0U, high == highest ? low : 0);
+#else
     FOR_UNROLLED (int mask = 16; mask; mask /= 2) {
         const uint64_t other = (uint64_t)kl_swap_lanes((uint32_t)(value >> 32), mask) << 32 |
                                kl_swap_lanes((uint32_t)value, mask);
         value = by_sum ? value + other : value > other ? value : other;
     }
     return value;
+#endif
 }
 
 /* From Hopper on, a kernel may start while the one before it still runs. Until it has waited, it

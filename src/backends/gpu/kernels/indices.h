@@ -8,7 +8,7 @@
 KL_INLINE size_t kl_element_index(kl_gpu_buffer buffer, uint32_t row, uint32_t column) {
     if (!buffer.blocked) return (size_t)row * (size_t)buffer.stride + column;
     return (size_t)(row / 8 * 8) * (size_t)buffer.stride +
-           (column / 16 * 128 + column % 8 * 16 + row % 8 / 2 * 4 + column / 8 % 2 * 2 + row % 2);
+           (column / 16 * 128 + row % 8 * 16 + column % 8 * 2 + column / 8 % 2);
 }
 
 KL_INLINE size_t kl_staged_index(uint32_t row, uint32_t column, uint32_t rows) {

@@ -22,7 +22,8 @@ DEVICE void barrier_arrive_in(int, uint32_t barrier) {
 }
 
 DEVICE void barrier_wait(uint32_t barrier, int phase) {
-    PTX("{.reg .pred p; L: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}",
+    PTX("{.reg .pred p; L: .pragma \"nounroll\";"
+        "mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}",
         "r"(barrier), "r"(phase));
     __syncwarp();
 }

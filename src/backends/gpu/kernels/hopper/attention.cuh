@@ -50,6 +50,7 @@ DEVICE void write_outputs(const kl_attention_arguments &p, int row, int column, 
 
 // The next matmul reads whole multiples of KL_GPU_PADDING. `step` threads share the work.
 DEVICE void zero_staged_padding(const kl_attention_arguments &p, int row, int first, int step) {
+#pragma unroll 1
     for (int column = p.heads * p.head_size + first; column < p.staged_width; column += step) {
         p.staged[kl_staged_index(row, column, p.step.row_count)] = 0;
     }

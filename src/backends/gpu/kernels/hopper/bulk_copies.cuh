@@ -27,7 +27,8 @@ DEVICE void barrier_arrive_in(int block, uint32_t barrier) {
 }
 
 DEVICE void barrier_wait(uint32_t barrier, int phase) {
-    PTX("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}",
+    PTX("{.reg .pred p; L: .pragma \"nounroll\";"
+        "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L;}",
         "r"(barrier), "r"(phase));
 }
 
@@ -57,6 +58,20 @@ DEVICE void copy(bool wants, uint32_t to, const void *from, int bytes, uint32_t 
         PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
             ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;",
             "r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(blocks), "l"(policy));
+    }
+}
+
+// As `copy`, for a warp that takes one box of a map, from the given strip and inputs over 8.
+DEVICE void copy_box(uint32_t to, const kl_gpu_tensor_map *map, int strip, int eighth,
+                     uint32_t barrier, uint64_t policy, bool is_shared, uint16_t blocks) {
+    if (KL_LANE == 0 && !is_shared) {
+        PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            ".L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5;",
+            "r"(to), "l"(map), "r"(strip), "r"(eighth), "r"(barrier), "l"(policy));
+    } else if (KL_LANE == 0) {
+        PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, 0, %3}], [%4], %5, %6;",
+            "r"(to), "l"(map), "r"(strip), "r"(eighth), "r"(barrier), "h"(blocks), "l"(policy));
     }
 }
 

@@ -49,14 +49,6 @@ struct DecodeAttention {
         return min(span.position / KL_GPU_TILE_KEYS + 1 - split * SPLIT_TILES, SPLIT_TILES);
     }
 
-    DEVICE void load_stages(int first, int end) {
-        for (int stage = first; stage < end; stage++) {
-            const int split = span.first_split + stage / 2;
-            load_split<HEAD>(ring, lane_tile(p, span.first_page, kv_head, split, span.position),
-                             stage % 2, tiles_in(split), cache_policy(true));
-        }
-    }
-
     DEVICE void cache_own_key() {
         const kl_head_factors factors = kl_load_head_factors(&p, &p.keys, span.position, PARTS);
         uint16_t *tile = kl_key_tile(&p, span.first_page, kv_head, span.position);
@@ -75,12 +67,19 @@ struct DecodeAttention {
         kl_store_in_tile(tile + KL_GPU_TILE_KEYS * HEAD, own_slot, narrow_value, PARTS);
     }
 
+    // The ring is full before this waits for the previous kernel.
     DEVICE void feed() {
         const int stages = 2 * span.split_count, early = min(stages, p.stages);
-        load_stages(0, early);
-        if (span.first_split + span.split_count > last_split) cache_own_key();
-        sync_threads(1, THREADS + 32);
-        load_stages(early, stages);
+        const uint16_t *keys;
+#pragma unroll 1
+        for (int stage = 0; stage < stages; stage++) {
+            const int split = span.first_split + stage / 2;
+            if (stage % 2 == 0) keys = lane_tile(p, span.first_page, kv_head, split, span.position);
+            load_split<HEAD>(ring, keys, stage % 2, tiles_in(split), cache_policy(true));
+            if (stage + 1 != early) continue;
+            if (span.first_split + span.split_count > last_split) cache_own_key();
+            sync_threads(1, THREADS + 32);
+        }
         end_copies();
     }
 
@@ -153,6 +152,7 @@ struct DecodeAttention {
     DEVICE void sum_values(Result &result, int split) {
         ring.wait_until_filled();
         // The slots after the row's own may hold NaN, which a zero weight would not hide.
+#pragma unroll 1
         for (int i = KL_THREAD; split == last_split && i < KL_GPU_TILE_KEYS * HEAD / 8;
              i += THREADS) {
             const int slot = i % KL_GPU_TILE_KEYS, eighth = i / KL_GPU_TILE_KEYS;
@@ -202,12 +202,18 @@ struct DecodeAttention {
     }
 
     DEVICE void save(const Result &result, int split) const {
-        for_each_value(result, [&](int head, int dimension, float value, int side) {
-            partial(split, head)[dimension] = value;
-            if (dimension == 0)
-                *(float2 *)(partial(split, head) + HEAD) = {result.exponent[side],
-                                                            result.weight[side]};
-        });
+        const int head = KL_LANE % 4 * 2;
+        uint32_t *to =
+            pinned((uint32_t *)partial(split, first_head + head) + warp * 16 + KL_LANE / 4);
+        FOR_UNROLLED (int side = 0; side < 2; side++) {
+            const bool wanted = head + side < heads && warp * 16 < HEAD;
+            uint32_t *own = to + side * (HEAD + 4);
+            FOR_UNROLLED (int i = side; i < 4 * BANDS; i += 2)
+                store_if(wanted, own + i / 4 * 128 + i / 2 % 2 * 8,
+                         kl_bits(result.values[i / 4][i % 4]));
+            store_if(wanted && KL_THREAD < 4, own + HEAD, kl_bits(result.exponent[side]));
+            store_if(wanted && KL_THREAD < 4, own + HEAD + 1, kl_bits(result.weight[side]));
+        }
     }
 
     static DEVICE void fold_into(Result &total, const Result &part) {
@@ -235,7 +241,7 @@ struct DecodeAttention {
             shared.is_last_span = before == span.span_count - 1;
         }
         sync_threads(2, THREADS);
-        return shared.is_last_span;
+        return uniform(shared.is_last_span);
     }
 
     // Lane i works out the scales for split first + i. `exponent` is that of all the splits so far.
@@ -250,34 +256,42 @@ struct DecodeAttention {
         return fold;
     }
 
-    // A warp has one head, and the loads of 32 splits in flight.
+    // A warp has 64 dimensions of one head, and the loads of 32 splits in flight.
     DEVICE void fold_saved_splits() const {
-        for (int item = KL_THREAD; item < heads * HEAD / 2; item += THREADS) {
-            const int head = first_head + item / (HEAD / 2), dimension = item % (HEAD / 2) * 2;
+        const int splits = uniform(last_split + 1);
+        const uint32_t stride = p.heads * (HEAD + 4) / 2;
+#pragma unroll 1
+        for (uint32_t item = warp; item < heads * HEAD / 64; item += WARPS) {
+            const int head = first_head + item / (HEAD / 64),
+                      dimension = item % (HEAD / 64) * 64 + 2 * KL_LANE;
             float low = 0, high = 0, weight = 0, exponent = KL_NO_SCORE;
 #pragma unroll 1
-            for (int first = 0; first <= last_split; first += 32) {
-                const float2 own = __ldcg(
-                    (const float2 *)(partial(min(first + KL_LANE, last_split), head) + HEAD));
+            for (int first = 0; first < splits; first += 32) {
+                const float2 *batch = pinned((const float2 *)partial(first, head));
+                const float2 *own_values = pinned(batch + dimension / 2);
+                const uint32_t last = splits - 1 - first;
+                const float2 own = __ldcg(batch + (min(KL_LANE, last) * stride + HEAD / 2));
                 float2 values[32];
-                FOR_UNROLLED (int i = 0; i < 32; i++) {
-                    if (i % 8 == 0 && first + i > last_split) break;
-                    values[i] = __ldcg(
-                        (const float2 *)(partial(min(first + i, last_split), head) + dimension));
+                FOR_UNROLLED (uint32_t i = 0; i < 32; i++) {
+                    if (i % 8 == 0 && i > last) break;
+                    values[i] = __ldcg(own_values + min(i, last) * stride);
                 }
                 const kl_fold scales = scales_of_batch(own.x, exponent);
-                FOR_UNROLLED (int i = 0; i < 32; i++) {
-                    if (first + i > last_split) break;
+                FOR_UNROLLED (uint32_t i = 0; i < 32; i++) {
+                    if (i % 8 == 0 && i > last) break;
                     const kl_fold fold = {0, __shfl_sync(~0U, scales.total_scale, i),
                                           __shfl_sync(~0U, scales.part_scale, i)};
-                    weight = kl_fold_in(weight, __shfl_sync(~0U, own.y, i), fold);
+                    const float part_weight = __shfl_sync(~0U, own.y, i);
+                    if (i > last) continue;
+                    weight = kl_fold_in(weight, part_weight, fold);
                     low = kl_fold_in(low, values[i].x, fold);
                     high = kl_fold_in(high, values[i].y, fold);
                 }
             }
-            if (dimension >= p.head_size) continue;
-            write_outputs(p, span.row, head * p.head_size + dimension, low * (1.0F / weight),
-                          high * (1.0F / weight));
+            const float inverse = 1.0F / weight;
+            if (dimension < p.head_size)
+                write_outputs(p, span.row, head * p.head_size + dimension, low * inverse,
+                              high * inverse);
         }
     }
 
@@ -292,6 +306,7 @@ struct DecodeAttention {
         if (blockIdx.x == 0 && span.first_split == 0)
             zero_staged_padding(p, span.row, KL_THREAD, THREADS);
         Result total;
+#pragma unroll 1
         for (int split = span.first_split; split < span.first_split + span.split_count; split++) {
             Result part;
             float scores[4] = {};

@@ -22,40 +22,32 @@ template <bool CLUSTERS>
 struct Tiles {
     const kl_matmul_arguments &p;
     const Cluster<CLUSTERS> cluster;
-    int all_strips, all_groups, across, down, index; // the last three count clusters
+    int all_strips, all_groups;
+    uint32_t index; // of the next cluster of tiles
     int first_strip, first_group, groups, expert = 0;
 
     DEVICE explicit Tiles(const kl_matmul_arguments &p)
-        : p(p), cluster(p.tiling), all_strips(p.outputs / KL_GPU_STRIP),
-          all_groups(KL_CEIL_DIV(p.rows, 8)),
-          across(KL_CEIL_DIV(all_strips, p.tiling.strips * cluster.across)),
-          down(p.experts.tiles ? p.experts.count
-                               : KL_CEIL_DIV(all_groups, p.tiling.groups * cluster.down)),
-          index(blockIdx.x >> cluster.size / 2) {
-        locate();
+        : p(p), cluster(p.tiling), all_strips((uint32_t)p.outputs / KL_GPU_STRIP),
+          all_groups(KL_CEIL_DIV(p.rows, 8U)), index(blockIdx.x >> cluster.size / 2) {
     }
-    DEVICE bool done() const {
-        return !groups;
-    }
-    DEVICE void next() {
+    // Goes to the first tile or to the next one. False if there is none.
+    DEVICE bool next() {
+        const uint32_t across = p.tiling.across, down = p.tiling.down;
+        if (index >= across * down) return false;
+        const uint32_t band = p.experts.tiles ? 1 : p.tiling.band;
+        const uint32_t above = index / (band * across) * band, within = index - above * across;
+        const uint32_t height = min(band, down - above);
         index += gridDim.x >> cluster.size / 2;
-        locate();
-    }
-    DEVICE void locate() {
-        groups = 0;
-        if (index >= across * down) return;
-        const int band = p.experts.tiles ? 1 : p.tiling.band;
-        const int above = index / (band * across) * band, within = index - above * across;
-        const int height = min(band, down - above);
         first_strip = (within / height * cluster.across + cluster.x) * p.tiling.strips;
         if (p.experts.tiles) {
-            expert = __ldcg(&p.experts.tiles[above].expert);
-            first_group = __ldcg(&p.experts.tiles[above].first_group);
-            groups = __ldcg(&p.experts.tiles[above].group_count);
+            expert = uniform(__ldcg(&p.experts.tiles[above].expert));
+            first_group = uniform(__ldcg(&p.experts.tiles[above].first_group));
+            groups = uniform(__ldcg(&p.experts.tiles[above].group_count));
         } else {
             first_group = ((above + within % height) * cluster.down + cluster.y) * p.tiling.groups;
             groups = min(p.tiling.groups, all_groups - first_group);
         }
+        return groups;
     }
 };
 
@@ -76,6 +68,24 @@ struct Stage {
     }
 };
 
+// Every block of a cluster may write to a stage, so each is told.
+DEVICE void release_in_cluster(const kl_matmul_arguments &p, uint32_t drained) {
+    const int blocks = Cluster<true>(p.tiling).size;
+    if (!IS_HOPPER) __syncwarp();
+    if (KL_LANE < blocks) barrier_arrive_in(KL_LANE, drained);
+}
+
+// This is lane `own` of the block's `lanes` that do it.
+DEVICE void prefetch_next_matmul(const kl_matmul_arguments &p, int own, int lanes) {
+    kl_wait_for_previous_kernel();
+#pragma unroll 1
+    for (int i = blockIdx.x + own * gridDim.x; i < p.prefetch.count; i += lanes * gridDim.x) {
+        const size_t index =
+            p.prefetch.indices ? min((uint32_t)p.prefetch.indices[i], p.prefetch.last_index) : i;
+        prefetch_l2(p.prefetch.first + index * p.prefetch.stride, p.prefetch.bytes);
+    }
+}
+
 // A warp issues its copies one after another, too slowly for the wide kernel, so WARPS of them may
 // take every WARPS-th strip each. They fill the ring while earlier kernels still run. Of two blocks
 // with the same strips, each loads every other one for both.
@@ -85,8 +95,8 @@ DEVICE void feed_weights(const kl_matmul_arguments &p, int warp) {
     Ring ring(p.tiling.stages, Stage(p).bytes);
     Tiles<CLUSTERS> tiles(p);
     const auto &cluster = tiles.cluster;
-    const uint64_t policy = cache_policy(p.experts.tiles ? p.tiling.groups <= 4 : tiles.down == 1);
-    for (; !tiles.done(); tiles.next()) {
+    const uint64_t policy = cache_policy(!p.tiling.keeps_weights);
+    while (tiles.next()) {
         const int strip = tiles.first_strip + own, index = part_of(p, strip);
         const kl_gpu_part &part = p.weights.parts[index];
         const bool exists = own < p.tiling.strips && strip < tiles.all_strips;
@@ -107,9 +117,7 @@ DEVICE void feed_weights(const kl_matmul_arguments &p, int warp) {
         }
     }
     end_copies();
-    kl_wait_for_previous_kernel();
-    for (int i = blockIdx.x + own * gridDim.x; i < p.prefetch.count; i += 32 * WARPS * gridDim.x)
-        prefetch_l2(p.prefetch.first + (size_t)i * p.prefetch.stride, p.prefetch.bytes);
+    prefetch_next_matmul(p, own, 32 * WARPS);
 }
 
 // A lane takes a panel. Of two blocks with the same rows, each loads half of it for both.
@@ -122,8 +130,7 @@ DEVICE void feed_inputs(const kl_matmul_arguments &p) {
     const auto &cluster = tiles.cluster;
     const uint64_t policy = cache_policy(false);
     const size_t panel_stride = (size_t)tiles.all_groups * stage.group_bytes;
-    kl_wait_for_previous_kernel();
-    for (; !tiles.done(); tiles.next()) {
+    while (tiles.next()) {
         // If the tile has every row, a stage's panels are adjacent and go in one copy.
         const bool adjacent = tiles.groups == tiles.all_groups && tiles.groups == p.tiling.groups;
         const int all = panels * tiles.groups * stage.group_bytes;
@@ -132,6 +139,7 @@ DEVICE void feed_inputs(const kl_matmul_arguments &p) {
         const int offset = stage.inputs_offset + KL_LANE * stage.panel_bytes + cluster.x * bytes;
         const char *from = (const char *)p.in + KL_LANE * panel_stride +
                            (tiles.first_group * stage.group_bytes + cluster.x * bytes);
+        kl_wait_for_previous_kernel();
 #pragma unroll 1
         for (int done = 0; done < p.inputs; done += p.tiling.chunk, ring.advance()) {
             ring.begin_fill(all);

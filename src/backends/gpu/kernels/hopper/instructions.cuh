@@ -6,6 +6,7 @@
 #include "backends/gpu/kernels/common.cuh"
 
 #define DEVICE __device__ __forceinline__
+#define RARELY(condition) __builtin_expect(!!(condition), 0) // puts the code that follows last
 #define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
 
 // As kernel_set.h has them.
@@ -28,8 +29,12 @@ DEVICE uint32_t shared_address(const void *pointer) {
 }
 
 // Going through a shuffle tells the compiler that the value is the same across the warp.
+DEVICE int uniform(int value) {
+    return __shfl_sync(~0U, value, 0);
+}
+
 DEVICE int uniform_warp() {
-    return __shfl_sync(~0U, KL_WARP, 0);
+    return uniform(KL_WARP);
 }
 
 // ---- Barriers ----
@@ -45,6 +50,23 @@ DEVICE void signal_threads(int barrier, int threads) {
 
 DEVICE void barrier_arrive(uint32_t barrier) {
     PTX("mbarrier.arrive.shared.b64 _, [%0];", "r"(barrier));
+}
+
+// ---- Global memory ----
+
+// Makes the compiler keep an address, which it would otherwise work out again at each use.
+template <class Type>
+DEVICE Type *pinned(Type *address) {
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return address;
+}
+
+// Unlike an `if`, this never becomes a branch around the work that makes the value.
+DEVICE void store_if(bool wanted, uint32_t *to, uint32_t value) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"((int)wanted),
+        "l"(to), "r"(value));
 }
 
 // ---- Fragments ----
@@ -89,6 +111,22 @@ DEVICE void pin(uint4 &fragment) {
 template <int COUNT>
 DEVICE void pin(float (&sums)[COUNT]) {
     FOR_UNROLLED (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// Registers have no addresses, so a loop that is not unrolled takes its sums by a branch for each
+// piece. Entry i of piece `index` comes times factor(i).
+template <int FIRST = 0, int SIZE, int COUNT, class Factor>
+DEVICE void take_piece(float (&piece)[SIZE], const float (&sums)[COUNT], int index, Factor factor) {
+    static_assert(COUNT % SIZE == 0, "the pieces are whole");
+    if (FIRST + SIZE == COUNT || index == FIRST / SIZE) {
+        FOR_UNROLLED (int i = 0; i < SIZE; i++) {
+            asm volatile("mul.rn.f32 %0, %1, %2; // piece %3" // or else the branches become one
+                         : "=f"(piece[i])
+                         : "f"(sums[FIRST + i]), "f"(factor(i)), "n"(FIRST));
+        }
+    } else if constexpr (FIRST + SIZE < COUNT) {
+        take_piece<FIRST + SIZE>(piece, sums, index, factor);
+    }
 }
 
 DEVICE uint32_t transpose_matrix(uint32_t fragment) {

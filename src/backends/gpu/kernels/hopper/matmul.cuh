@@ -5,6 +5,8 @@
 #include "backends/gpu/kernels/hopper/feed.cuh"
 #include "backends/gpu/kernels/hopper/weights.cuh"
 
+constexpr int PREFETCH_LEAD = 768; // inputs before a tile's end at which its residual is asked for
+
 // kl_swiglu without the branch that a division brings. For a normal number whose reciprocal is
 // normal, one Newton step on the hardware's estimate is the correctly rounded reciprocal.
 DEVICE float swiglu(float gate, float up) {
@@ -33,13 +35,13 @@ struct Epilogue {
             bias[i] = p.bias ? p.bias[output + 8 * i] : -0.0F;
             gain[i] = p.next_gain ? p.next_gain[output + 8 * i] : 1.0F;
         }
-        out = kl_element(p.out, row, output);
-        given_factors = (const float2 *)(p.inverse_rms + row);
-        squares = p.next_squares +
-                  kl_squares_index(row + KL_LANE / 4 % 2, strip, p.outputs / KL_GPU_STRIP);
+        out = pinned(kl_element(p.out, row, output));
+        given_factors = pinned((const float2 *)(p.inverse_rms + row));
+        squares = pinned(p.next_squares +
+                         kl_squares_index(row + KL_LANE / 4 % 2, strip, p.outputs / KL_GPU_STRIP));
         const int column = strip * (p.out.data ? KL_GPU_STRIP : KL_GPU_STRIP / 2);
-        staged =
-            (uint32_t *)(p.staged + kl_staged_index(first_group * 8, column, p.rows)) + KL_LANE;
+        staged = pinned((uint32_t *)(p.staged + kl_staged_index(first_group * 8, column, p.rows)) +
+                        KL_LANE);
     }
     static DEVICE int first_row(int group) {
         return group * 8 + KL_LANE % 4 * 2;
@@ -48,8 +50,10 @@ struct Epilogue {
         return out + group * 8 * p.out.stride;
     }
     DEVICE float4 load_residual(int group) const {
-        const float4 nothing = {-0.0F, -0.0F, -0.0F, -0.0F};
-        return p.adds_to_output && group < groups ? __ldcg((const float4 *)out_of(group)) : nothing;
+        if (!p.adds_to_output || group >= groups) return {-0.0F, -0.0F, -0.0F, -0.0F};
+        const float2 *rows = (const float2 *)out_of(group);
+        const float2 first = __ldcg(rows), second = __ldcg(rows + KL_GPU_STRIP / 2);
+        return {first.x, second.x, first.y, second.y};
     }
     // inverse_rms has room for the rows of a whole tile.
     DEVICE float2 load_inverse_rms(int group) const {
@@ -61,7 +65,8 @@ struct Epilogue {
     // `first` and `second` are this lane's two rows of one 8 x 8 block of the strip.
     DEVICE void stage(int group, int block, float first, float second) const {
         const uint32_t pair = transpose_matrix(pack_bf16(first, second));
-        if (stages_row && group < groups) (staged + block * min(p.rows, 8) * 4)[group * 256] = pair;
+        store_if(stages_row && group < groups, staged + block * min(p.rows, 8) * 4 + group * 256,
+                 pair);
     }
 
     DEVICE void finish_swiglu(const float *sums, float2 inverse_rms, int group) const {
@@ -71,15 +76,18 @@ struct Epilogue {
     // For a buffer that is not blocked.
     DEVICE void store_logits(const float *sums, float2 inverse_rms, int group) const {
         FOR_UNROLLED (int i = 0; i < 4; i++) {
-            if (group < groups)
-                out_of(group)[i % 2 * p.out.stride + i / 2 * 8] = product(sums, inverse_rms, i);
+            store_if(group < groups, (uint32_t *)out_of(group) + i % 2 * p.out.stride + i / 2 * 8,
+                     kl_bits(product(sums, inverse_rms, i)));
         }
     }
     // Leaves the results in `sums`.
     DEVICE void store(float *sums, float4 residual, float2 inverse_rms, int group) const {
         const float addends[4] = {residual.x, residual.y, residual.z, residual.w};
         FOR_UNROLLED (int i = 0; i < 4; i++) sums[i] = addends[i] + product(sums, inverse_rms, i);
-        if (group < groups) *(float4 *)out_of(group) = {sums[0], sums[1], sums[2], sums[3]};
+        FOR_UNROLLED (int i = 0; i < 2; i++) {
+            if (group < groups)
+                *(float2 *)(out_of(group) + i * KL_GPU_STRIP) = {sums[i], sums[i + 2]};
+        }
     }
     DEVICE void stage_results(const float *results, int group) const {
         FOR_UNROLLED (int i = 0; i < 2; i++)
@@ -92,6 +100,7 @@ struct Epilogue {
             (keeps_second ? second : first) + kl_swap_floats(keeps_second ? first : second, 4);
         sum += kl_swap_floats(sum, 8);
         sum += kl_swap_floats(sum, 16);
-        if (KL_LANE < 8 && group < groups) squares[group * 8 * (p.outputs / KL_GPU_STRIP)] = sum;
+        store_if(KL_LANE < 8 && group < groups, (uint32_t *)squares + group * (p.outputs / 2U),
+                 kl_bits(sum));
     }
 };

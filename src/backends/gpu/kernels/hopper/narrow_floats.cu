@@ -1,4 +1,4 @@
 #include "backends/gpu/kernels/hopper/narrow_matmul.cuh"
 
 #define KERNEL(type, ...) NARROW_KERNEL(type, OneFloatType<KL_##type>, __VA_ARGS__)
-KL_NARROW_FLOAT_MATMULS(KERNEL)
+LIST_OF_SET(NARROW_FLOAT_MATMULS)(KERNEL)

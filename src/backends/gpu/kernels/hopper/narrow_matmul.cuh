@@ -97,12 +97,11 @@ DEVICE void run_tiles(const kl_matmul_arguments &p, const NormResults *norm, int
     int unit = member;
     ring.advance_by(member);
     if (member + 1 == relay.count) relay.start_next_chain();
-    Tiles<false> tiles(p);
-    kl_wait_for_previous_kernel();
-    for (; !tiles.done(); tiles.next(), unit -= units) {
+    for (Tiles<false> tiles(p); tiles.next(); unit -= units) {
         const int strip = tiles.first_strip + own_strip, group = tiles.first_group + own_group;
         const Epilogue epilogue(p, min(strip, tiles.all_strips - 1), group,
                                 tiles.groups - own_group);
+        kl_wait_for_previous_kernel();
         float sums[GROUPS][4] = {};
         float4 residual[GROUPS];
         float2 given_factors[GROUPS];
@@ -159,9 +158,10 @@ DEVICE void narrow_matmul(const kl_matmul_arguments &p) {
     } else if (warp == chain_warps + 1) {
         feed_inputs<false>(p);
     } else if (p.norm.squares) {
-        const int first_row = Tiles<false>(p).first_group * 8;
+        Tiles<false> tiles(p);
+        if (!tiles.next()) return;
         kl_wait_for_previous_kernel();
-        finish_norm(p, norm, first_row);
+        finish_norm(p, norm, tiles.first_group * 8);
     }
 }
 

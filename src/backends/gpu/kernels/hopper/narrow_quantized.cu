@@ -1,4 +1,4 @@
 #include "backends/gpu/kernels/hopper/narrow_matmul.cuh"
 
-#define KERNEL(...) NARROW_KERNEL(quantized, AnyQuantizedType, __VA_ARGS__)
-KL_NARROW_QUANTIZED_MATMULS(KERNEL)
+#define KERNEL(family, ...) NARROW_KERNEL(family, QuantizedTypes<KL_##family##_TYPES>, __VA_ARGS__)
+KL_FOR_EACH_FAMILY(KL_NARROW_QUANTIZED_MATMULS, KERNEL)

@@ -27,17 +27,18 @@ struct PrefillAttention {
     const kl_gpu_query_tile tile;
     const kl_gpu_row segment; // its first row
     Ring ring;
-    int warp, group, kv_head, first_dimension, last_position;
+    int warp;
+    uint32_t group;
+    int kv_head, first_dimension, last_position;
 
     // A lane has two queries, 8 apart. Entry i of an array of sums is for query i / 2 % 2.
     int positions[2];
     float values[WIDTH / 2] = {}, weight[2] = {}, exponent[2] = {KL_NO_SCORE, KL_NO_SCORE};
-    float sums[KL_SPLIT_KEYS / 2] = {}; // a split's scores, and later its weighted values
 
     DEVICE explicit PrefillAttention(const kl_attention_arguments &p)
         : p(p), tile(share_of(p.step.query_tiles[blockIdx.y])),
           segment(p.step.rows[tile.first_row]), ring(p.stages, SPLIT_BYTES), warp(uniform_warp()),
-          group(p.heads / p.kv_heads), kv_head(blockIdx.x / SHARES / PASSES),
+          group((uint32_t)p.heads / p.kv_heads), kv_head(blockIdx.x / SHARES / PASSES),
           first_dimension(blockIdx.x / SHARES % PASSES * WIDTH),
           last_position(position_of(tile.query_count - 1)) {
     }
@@ -60,6 +61,7 @@ struct PrefillAttention {
 
     DEVICE void feed() {
         kl_wait_for_previous_kernel();
+#pragma unroll 1
         for (int split = 0; split <= last_position / KL_SPLIT_KEYS; split++) {
             const uint16_t *keys = lane_tile(p, segment.first_page, kv_head, split, last_position);
             load_split<HEAD>(ring, keys, false, SPLIT_TILES, cache_policy(false));
@@ -71,14 +73,15 @@ struct PrefillAttention {
     // Queries past the tile's last repeat it.
     DEVICE void load_queries() {
         const int query = warp * 16 + KL_LANE % 16, source = min(query, tile.query_count - 1);
-        const uint4 *from =
-            (const uint4 *)(p.narrow_queries +
-                            ((size_t)row_of(source) * p.heads + head_of(source)) * HEAD);
+        const int rows = p.step.row_count, first = head_of(source) * HEAD + KL_LANE / 16 * 8;
+        const uint4 *from = pinned(
+            (const uint4 *)(p.narrow_queries + kl_staged_index(row_of(source), first, rows)));
+        const size_t panel = kl_staged_index(0, 64, rows) / 8;
         unsigned char *to = dynamic_shared + queries_offset();
         kl_wait_for_previous_kernel();
         uint4 pieces[HEAD / 16];
         FOR_UNROLLED (int i = 0; i < HEAD / 16; i++)
-            pieces[i] = __ldcg(from + 2 * i + KL_LANE / 16);
+            pieces[i] = __ldcg(from + i / 4 * panel + i % 4 * 2 * min(rows, 8));
         FOR_UNROLLED (int i = 0; i < HEAD / 16; i++) {
             *(uint4 *)(to + 2 * kl_tile_index(query, 16 * i + KL_LANE / 16 * 8, HEAD)) = pieces[i];
         }
@@ -93,14 +96,15 @@ struct PrefillAttention {
         ring.advance();
     }
 
-    DEVICE void score() {
+    DEVICE void score(float (&sums)[KL_SPLIT_KEYS / 2]) {
         const uint32_t own_queries = ring.base + queries_offset() + warp / 4 * 8 * GROUP_BYTES;
         const auto queries = matrix_descriptor(own_queries, 128, GROUP_BYTES);
         const auto keys = matrix_descriptor(ring.data(), 128, GROUP_BYTES);
         ring.wait_until_filled();
         wgmma_begin();
         FOR_UNROLLED (int step = 0; step < HEAD / 16; step++) {
-            wgmma_from_shared(sums, queries + step * 256 / 16, keys + step * 256 / 16, step);
+            wgmma_from_shared<KL_SPLIT_KEYS>(sums, queries + step * 256 / 16,
+                                             keys + step * 256 / 16, step);
         }
         wgmma_end<0>();
         pin(sums);
@@ -109,65 +113,103 @@ struct PrefillAttention {
 
     // A split that a query cannot see has no weight and the lowest exponent, so it folds to
     // nothing.
-    template <bool MASKED>
-    DEVICE void weigh(uint32_t *weights, kl_fold *folds, int split) {
+    DEVICE void weigh(uint32_t *weights, kl_fold *folds, float (&sums)[KL_SPLIT_KEYS / 2],
+                      int split, bool is_masked) {
         const int first_key = split * KL_SPLIT_KEYS + KL_LANE % 4 * 2;
         const int reach[2] = {positions[0] - first_key, positions[1] - first_key};
-        auto hidden = [&](int i) { return MASKED && i / 4 * 8 + i % 2 > reach[i / 2 % 2]; };
-        float top[2] = {KL_NO_SCORE, KL_NO_SCORE};
+        auto hidden = [&](int i) { return i / 4 * 8 + i % 2 > reach[i / 2 % 2]; };
+        if (is_masked) {
+            FOR_UNROLLED (int i = 0; i < KL_SPLIT_KEYS / 2; i++) {
+                if (hidden(i)) sums[i] = KL_NO_SCORE;
+            }
+            pin(sums);
+        }
+        float tops[2][4], top[2];
         FOR_UNROLLED (int i = 0; i < KL_SPLIT_KEYS / 2; i++) {
-            if (!hidden(i)) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], sums[i]);
+            float &own = tops[i / 2 % 2][i / 4 % 4];
+            own = fmaxf(i < 16 && i % 2 == 0 ? KL_NO_SCORE : own, sums[i]);
         }
         FOR_UNROLLED (int side = 0; side < 2; side++) {
+            top[side] =
+                fmaxf(fmaxf(tops[side][0], tops[side][1]), fmaxf(tops[side][2], tops[side][3]));
             FOR_UNROLLED (int mask = 1; mask < 4; mask *= 2)
                 top[side] = fmaxf(top[side], kl_swap_floats(top[side], mask));
             top[side] = kl_split_exponent(top[side], p.score_scale);
             folds[side] = kl_fold_scales(exponent[side], top[side]);
             exponent[side] = folds[side].exponent;
         }
-        auto weight_of = [&](int i) {
-            const float unmasked = key_weight(sums[i], p.score_scale, top[i / 2 % 2]);
-            return hidden(i) ? 0.0F : unmasked;
-        };
-        FOR_UNROLLED (int i = 0; i < KL_SPLIT_KEYS / 4; i++)
-            weights[i] = pack_bf16(weight_of(2 * i), weight_of(2 * i + 1));
+        FOR_UNROLLED (int i = 0; i < KL_SPLIT_KEYS / 4; i++) {
+            weights[i] = pack_bf16(key_weight(sums[2 * i], p.score_scale, top[i % 2]),
+                                   key_weight(sums[2 * i + 1], p.score_scale, top[i % 2]));
+        }
+        if (!is_masked) return;
+        FOR_UNROLLED (int i = 0; i < KL_SPLIT_KEYS / 4; i++) {
+            const int visible = reach[i % 2] + 1 - i / 2 * 8;
+            weights[i] &= ~__funnelshift_lc(0, ~0U, 16 * max(visible, 0));
+            asm volatile("" : "+r"(weights[i]));
+        }
     }
 
     DEVICE void sum_values(const uint32_t *weights, const kl_fold *folds) {
         const auto ones = matrix_descriptor(ring.base + Ring::SPARE_OFFSET, 128, 128);
         const auto tiles = matrix_descriptor(ring.data() + first_dimension * 16, GROUP_BYTES, 128);
-        float weight_sums[4] = {};
+        float weight_sums[4] = {}, weighted[WIDTH / 2];
         ring.wait_until_filled();
         pin(weight_sums);
         wgmma_begin();
         FOR_UNROLLED (int i = 0; i < SPLIT_TILES; i++) {
             const uint4 fragment = {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2],
                                     weights[4 * i + 3]};
-            wgmma<WIDTH, 1>(sums, fragment, tiles + i * TILE_BYTES<HEAD> / 16, i);
+            wgmma<WIDTH, 1>(weighted, fragment, tiles + i * TILE_BYTES<HEAD> / 16, i);
             wgmma<8>(weight_sums, fragment, ones, i);
         }
         wgmma_end<0>();
-        pin(sums), pin(weight_sums);
+        pin(weighted), pin(weight_sums);
         release_stage();
         FOR_UNROLLED (int i = 0; i < WIDTH / 2; i++)
-            values[i] = kl_fold_in(values[i], sums[i], folds[i / 2 % 2]);
+            values[i] = kl_fold_in(values[i], weighted[i], folds[i / 2 % 2]);
         FOR_UNROLLED (int side = 0; side < 2; side++)
             weight[side] = kl_fold_in(weight[side], weight_sums[2 * side], folds[side]);
     }
 
-    DEVICE void write_results() const {
+    // Where a head is whole panels of a staged buffer, the addresses are a constant apart.
+    DEVICE void stage_whole_heads() const {
+        const size_t panel = kl_staged_index(0, 64, p.step.row_count) / 2;
         FOR_UNROLLED (int side = 0; side < 2; side++) {
-            const int query = own_query(side), row = row_of(query), head = head_of(query);
-            if (query >= tile.query_count) continue;
+            const int query = own_query(side), column = head_of(query) * HEAD + first_dimension;
+            uint32_t *to =
+                (uint32_t *)(p.staged + kl_staged_index(row_of(query), column, p.step.row_count)) +
+                KL_LANE % 4;
             const float inverse = 1.0F / weight[side];
             FOR_UNROLLED (int i = 0; i < WIDTH / 8; i++) {
-                const int dimension = first_dimension + i * 8 + KL_LANE % 4 * 2;
-                if (dimension >= p.head_size) continue;
-                write_outputs(p, row, head * p.head_size + dimension,
-                              values[4 * i + 2 * side] * inverse,
-                              values[4 * i + 2 * side + 1] * inverse);
+                store_if(query < tile.query_count, to + i / 8 * panel + i % 8 * 32,
+                         pack_bf16(values[4 * i + 2 * side] * inverse,
+                                   values[4 * i + 2 * side + 1] * inverse));
             }
-            if (head == 0 && first_dimension == 0) zero_staged_padding(p, row, KL_LANE % 4, 4);
+        }
+    }
+
+    DEVICE void write_results() const {
+        if (p.staged_width == p.heads * HEAD && p.head_size == HEAD && p.step.row_count >= 8)
+            return stage_whole_heads();
+        const float inverse[2] = {1.0F / weight[0], 1.0F / weight[1]};
+        const int rows[2] = {row_of(own_query(0)), row_of(own_query(1))};
+        const int heads[2] = {head_of(own_query(0)), head_of(own_query(1))};
+#pragma unroll 1
+        for (int i = 0; i < WIDTH / 16; i++) {
+            float piece[8];
+            take_piece(piece, values, i, [&](int j) { return inverse[j / 2 % 2]; });
+            FOR_UNROLLED (int j = 0; j < 4; j++) {
+                const int side = j % 2,
+                          dimension = first_dimension + i * 16 + j / 2 * 8 + KL_LANE % 4 * 2;
+                if (own_query(side) >= tile.query_count || dimension >= p.head_size) continue;
+                write_outputs(p, rows[side], heads[side] * p.head_size + dimension, piece[2 * j],
+                              piece[2 * j + 1]);
+            }
+        }
+        FOR_UNROLLED (int side = 0; side < 2; side++) {
+            if (own_query(side) < tile.query_count && heads[side] == 0 && first_dimension == 0)
+                zero_staged_padding(p, rows[side], KL_LANE % 4, 4);
         }
     }
 
@@ -176,18 +218,18 @@ struct PrefillAttention {
             positions[side] = min(position_of(own_query(side)), last_position);
         const int unmasked_splits = (position_of(0) + 1) / KL_SPLIT_KEYS;
         load_queries();
+#pragma unroll 1
         for (int split = 0; split <= last_position / KL_SPLIT_KEYS; split++) {
-            // The second warpgroup starts late, so that one weighs while the other multiplies.
-            if (WARPS > 4 && split == 0 && warp >= 4) sync_threads(3, 256);
-            score();
-            if (WARPS > 4 && split == 0 && warp < 4) signal_threads(3, 256);
+            float sums[KL_SPLIT_KEYS / 2];
+            score(sums);
+            // The warpgroups take turns, so that one weighs while the other multiplies.
+            if (WARPS > 4 && (split || warp >= 4)) sync_threads(3 + warp / 4, 256);
+            pin(sums);
             uint32_t weights[KL_SPLIT_KEYS / 4];
             kl_fold folds[2];
-            if (split < unmasked_splits) {
-                weigh<false>(weights, folds, split);
-            } else {
-                weigh<true>(weights, folds, split);
-            }
+            weigh(weights, folds, sums, split, split >= unmasked_splits);
+            if (WARPS > 4 && (split < last_position / KL_SPLIT_KEYS || warp < 4))
+                signal_threads(4 - warp / 4, 256);
             sum_values(weights, folds);
         }
         write_results();

@@ -161,13 +161,17 @@ struct OneFloatType {
     }
 };
 
-struct AnyQuantizedType {
+// TYPES has a bit for each type that a strip may have.
+template <uint32_t TYPES>
+struct QuantizedTypes {
     static constexpr bool SHRUNK = true;
     template <int CHUNK, class Run>
     static DEVICE void with(int dtype, Run run) {
         switch (dtype) {
 #define QUANTIZED_CASE(name, ...)                                                                  \
-    case KL_##name: return run(QuantizedWeights<__VA_ARGS__>());
+    case KL_##name:                                                                                \
+        if constexpr (TYPES >> KL_##name & 1) return run(QuantizedWeights<__VA_ARGS__>());         \
+        __builtin_unreachable();
             KL_QUANTIZED_TYPES(QUANTIZED_CASE)
         default: __builtin_unreachable();
         }

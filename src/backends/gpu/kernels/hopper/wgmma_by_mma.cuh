@@ -40,10 +40,11 @@ DEVICE void wgmma(float *sums, uint4 a, Descriptor b, int keep) {
     }
 }
 
+template <int N>
 DEVICE void wgmma_from_shared(float *sums, Descriptor a, Descriptor b, int keep) {
     const int group = KL_WARP % 4 * 2 + KL_LANE / 8 % 2;
     const uint32_t at = a.at + group * a.row_step + KL_LANE / 16 * a.sum_step + KL_LANE % 8 * 16;
-    wgmma<128>(sums, load_matrices(at), b, keep);
+    wgmma<N>(sums, load_matrices(at), b, keep);
 }
 
 DEVICE void give_up_registers() {

@@ -1,4 +1,4 @@
 #include "backends/gpu/kernels/hopper/wide_matmul.cuh"
 
-#define KERNEL(...) WIDE_KERNEL(quantized, AnyQuantizedType, __VA_ARGS__)
-LIST_OF_SET(WIDE_QUANTIZED_MATMULS)(KERNEL)
+#define KERNEL(family, ...) WIDE_KERNEL(family, QuantizedTypes<KL_##family##_TYPES>, __VA_ARGS__)
+KL_FOR_EACH_FAMILY(LIST_OF_SET(WIDE_QUANTIZED_MATMULS), KERNEL)

@@ -19,8 +19,8 @@ KL_INLINE void prepare_queries(const kl_attention_arguments *p, const kl_head_fa
         FOR_UNROLLED (int j = 0; j < parts; j++) {
             const int d = KL_LANE + 32 * j;
             if (p->narrow_queries) {
-                const size_t query = (size_t)KL_ROW * p->heads + head;
-                p->narrow_queries[query * 32 * parts + d] = kl_to_bf16(mine[j]);
+                p->narrow_queries[kl_staged_index(KL_ROW, head * 32 * parts + d,
+                                                  p->step.row_count)] = kl_to_bf16(mine[j]);
             } else if (d < p->head_size) {
                 *kl_element(p->queries.buffer, KL_ROW, head * p->head_size + d) = mine[j];
             }
