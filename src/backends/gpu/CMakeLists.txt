@@ -3,7 +3,8 @@ target_sources(keel_objects PRIVATE gpu_backend.c hip_driver.c memory.c observat
 target_sources(keel_objects PRIVATE program.c lowering.c lower_attention.c lower_experts.c
   lower_matmuls.c lower_recurrent.c)
 target_sources(keel_objects PRIVATE launcher.c launch_attention.c hopper_matmul.c hopper_packing.c
-  hopper_tiling.c portable_matmul.c portable_packer.c)
+  portable_matmul.c portable_packer.c)
+target_sources(keel_objects PRIVATE hopper_tiling.c matmul_variants.c narrow_tiling.c wide_tiling.c)
 
 # Each module is one file of kernels/. It is compiled for each vendor that can run it, and embedded.
 set(portable_modules

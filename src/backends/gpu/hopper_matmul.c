@@ -42,16 +42,16 @@ static void launch_embed(kl_gpu_launcher *launcher, const kl_embed_arguments *em
 static kl_matmul_prefetch first_pages(const kl_gpu_launcher *launcher, const kl_gpu_task *task,
                                       const kl_gpu_step *step) {
     const kl_attention_arguments p = kl_gpu_attention_for(launcher, task, step);
-    const int32_t page_bytes =
-        p.page_size * p.kv_heads * 2 * p.padded_head * (int32_t)sizeof *p.cache;
-    return (kl_matmul_prefetch){
-        .first = (const char *)p.cache,
-        .count = KL_MIN(PREFETCHED_KV_BYTES / page_bytes, MOST_PREFETCHED_PAGES),
-        .stride = page_bytes,
-        .bytes = page_bytes,
-        .indices = step->pages,
-        .last_index =
-            (uint32_t)(launcher->layer_values * sizeof *p.cache / (size_t)page_bytes) - 1};
+    const size_t page_values = (size_t)p.page_size * (size_t)(p.kv_heads * 2 * p.padded_head);
+    if (page_values * sizeof *p.cache > PREFETCHED_KV_BYTES) return (kl_matmul_prefetch){0};
+    const int32_t page_bytes = (int32_t)(page_values * sizeof *p.cache);
+    return (kl_matmul_prefetch){.first = (const char *)p.cache,
+                                .count =
+                                    KL_MIN(PREFETCHED_KV_BYTES / page_bytes, MOST_PREFETCHED_PAGES),
+                                .stride = page_bytes,
+                                .bytes = KL_MIN(page_bytes, KL_GPU_MAX_PREFETCH),
+                                .indices = step->pages,
+                                .last_index = (uint32_t)(launcher->layer_values / page_values) - 1};
 }
 
 /* Which experts a later matmul will read is not known yet. */

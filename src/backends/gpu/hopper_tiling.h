@@ -3,26 +3,9 @@
 #ifndef KEEL_GPU_HOPPER_TILING_H
 #define KEEL_GPU_HOPPER_TILING_H
 
-#include "backends/gpu/kernel_set.h"
-#include "backends/gpu/kernels/arguments.h"
+#include "backends/gpu/matmul_variants.h"
 
-typedef enum kl_matmul_kind { KL_NARROW, KL_WIDE, KL_DIRECT, KL_DIRECT_HEADS } kl_matmul_kind;
-
-typedef struct kl_matmul_variant {
-    const char *file, *name; /* within its set */
-    kl_matmul_kind kind;
-    uint32_t types; /* a bit for each kl_dtype */
-    int32_t chunk;
-    int32_t groups; /* of 8 rows, for one warp or warpgroup */
-    int32_t strips; /* of a direct one's tile */
-} kl_matmul_variant;
-
-enum { KL_MAX_MATMUL_VARIANTS = 80, KL_MOST_NARROW_ROWS = 64 };
-
-/* Every variant of a set, ended by one without a name. */
-const kl_matmul_variant *kl_matmul_variants(kl_kernel_set set);
-
-bool kl_variant_takes(const kl_matmul_variant *variant, const kl_gpu_weights *weights);
+enum { KL_MOST_NARROW_ROWS = 64 };
 
 typedef struct kl_matmul_choice {
     const kl_matmul_variant *variant;

@@ -48,18 +48,21 @@ static void launch_prefill(kl_gpu_launcher *launcher, kl_attention_arguments p) 
     launch_with_ring(launcher, how, p, wide_head ? 2 : 4, KL_GPU_TILE_QUERIES / shares);
 }
 
+/* `waves` are the blocks for each multiprocessor. Four stages keep a second block off it. */
+static int32_t decode_stages(const kl_attention_arguments *p, int32_t waves) {
+    if (p->padded_head != 128) return p->padded_head < 128 ? 4 : 2;
+    const bool is_small = p->heads * p->head_size <= SMALL_WIDTH;
+    if (waves == 1) return is_small ? 3 : 4;
+    return waves > (is_small ? 3 : 2) ? 3 : 2;
+}
+
 static void launch_decode(kl_gpu_launcher *launcher, kl_attention_arguments p,
                           int32_t head_blocks) {
     const int32_t waves =
         KL_CEIL_DIV(head_blocks * p.step.span_count, launcher->gpu->multiprocessors);
-    const bool is_small = p.heads * p.head_size <= SMALL_WIDTH;
-    const int32_t stages = p.padded_head > 128                                ? 2
-                           : p.padded_head < 128 || (waves == 1 && !is_small) ? 4
-                           : waves == 1 || waves > (is_small ? 3 : 2)         ? 3
-                                                                              : 2;
     const kl_gpu_launch how =
         kl_gpu_grid(launcher->decode_attention, head_blocks, p.step.span_count, DECODE_THREADS);
-    launch_with_ring(launcher, how, p, stages, 0);
+    launch_with_ring(launcher, how, p, decode_stages(&p, waves), 0);
 }
 
 static void launch_portable(kl_gpu_launcher *launcher, kl_attention_arguments p,

@@ -181,12 +181,15 @@ typedef struct kl_matmul_tiling {
     int32_t keeps_weights; /* in L2, since a later tile reads them again */
     int32_t band;          /* row tiles that are finished together, to stay in L2 */
     int32_t relays;        /* narrow: warps that take turns at one chain */
-    /* Wide: the blocks of a cluster take this many neighbouring tiles each way, 1 or 2, and load
-     * what they have in common once. Each divides the number of tiles that way. */
+    /* Not narrow: the blocks of a cluster take this many neighbouring tiles each way, 1 or 2, and
+     * load what they have in common once. Each divides the number of tiles that way. */
     int32_t cluster_across, cluster_down;
 } kl_matmul_tiling;
 
-/* The start of each strip of the next matmul, to be asked into L2 in the gap between the two. */
+enum { KL_GPU_MAX_PREFETCH = (1 << 20) - 16 }; /* bytes that one instruction can ask for */
+
+/* The start of each strip of the next matmul, or attention's first pages, to be asked into L2 in
+ * the gap between two kernels. */
 typedef struct kl_matmul_prefetch {
     const char *first;
     int32_t count, stride, bytes;

@@ -13,8 +13,8 @@
 #define KL_FOR_EACH_FAMILY(LIST, X) LIST(X, BLOCK32) LIST(X, K456) LIST(X, BLOCK256)
 
 /* X(stored type, inputs in a stage, groups of 8 rows that a warp takes) */
-#define KL_MMA_NARROW_FLOAT_MATMULS(X)                                                                 \
-    X(BF16, 128, 1) X(BF16, 128, 2) X(BF16, 256, 1)                                               \
+#define KL_MMA_NARROW_FLOAT_MATMULS(X)                                                             \
+    X(BF16, 128, 1) X(BF16, 128, 2) X(BF16, 256, 1)                                                \
     X(F16, 128, 1) X(F16, 128, 2) X(F16, 256, 1)                                                   \
     X(F32, 128, 1) X(F32, 128, 2)
 
@@ -36,8 +36,8 @@
 /* Only in the `hopper` set, for BF16. X(inputs in a stage, strips of a tile) */
 #define KL_DIRECT_MATMULS(X) X(128, 3) X(128, 4) X(64, 6) X(64, 8) X(64, 10) X(64, 12) X(64, 16)
 
-#define KL_HOPPER_WIDE_QUANTIZED_MATMULS(X, family) \
-    X(family, 128, 48) X(family, 128, 64) X(family, 128, 96) X(family, 128, 128) \
+#define KL_HOPPER_WIDE_QUANTIZED_MATMULS(X, family)                                                \
+    X(family, 128, 48) X(family, 128, 64) X(family, 128, 96) X(family, 128, 128)                   \
     X(family, 64, 192) X(family, 64, 256)
 #define KL_MMA_WIDE_QUANTIZED_MATMULS(X, family) X(family, 128, 64) X(family, 64, 128)
 

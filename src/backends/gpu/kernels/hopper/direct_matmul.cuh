@@ -87,7 +87,7 @@ DEVICE void feed_boxes(const kl_matmul_arguments &p, Locate locate) {
                      cluster.down > 1, (1 | 1 << cluster.across) << cluster.x);
         }
     }
-    prefetch_next_matmul(p, KL_LANE, 32);
+    prefetch_for_next_kernel(p, KL_LANE, 32);
 }
 
 // `residual` is what this lane asks into L2, or null.

@@ -76,7 +76,7 @@ DEVICE void release_in_cluster(const kl_matmul_arguments &p, uint32_t drained) {
 }
 
 // This is lane `own` of the block's `lanes` that do it.
-DEVICE void prefetch_next_matmul(const kl_matmul_arguments &p, int own, int lanes) {
+DEVICE void prefetch_for_next_kernel(const kl_matmul_arguments &p, int own, int lanes) {
     kl_wait_for_previous_kernel();
 #pragma unroll 1
     for (int i = blockIdx.x + own * gridDim.x; i < p.prefetch.count; i += lanes * gridDim.x) {
@@ -117,7 +117,7 @@ DEVICE void feed_weights(const kl_matmul_arguments &p, int warp) {
         }
     }
     end_copies();
-    prefetch_next_matmul(p, own, 32 * WARPS);
+    prefetch_for_next_kernel(p, own, 32 * WARPS);
 }
 
 // A lane takes a panel. Of two blocks with the same rows, each loads half of it for both.

@@ -1,4 +1,4 @@
-// What the two `hopper` matmuls share. In both, a strip's chains run over the whole of the inputs
+// What the `hopper` matmuls share. In all, a strip's chains run over the whole of the inputs
 // in order, so the tiling cannot change a bit.
 #pragma once
 

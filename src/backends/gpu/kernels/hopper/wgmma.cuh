@@ -45,7 +45,6 @@ DEVICE void wgmma_end() {
 #define LIST32 TEN() "%10,%11,%12,%13,%14,%15"
 #define LIST48 TEN() TEN(1) "%20,%21,%22,%23"
 #define LIST64 TEN() TEN(1) TEN(2) "%30,%31"
-#define LIST80 TEN() TEN(1) TEN(2) "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39"
 #define LIST96 TEN() TEN(1) TEN(2) TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47"
 #define SIXTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define LIST128 SIXTY "%60,%61,%62,%63"
@@ -63,7 +62,6 @@ DEVICE void wgmma_end() {
     X(32, 16, 17, 18, 19, 20, 21, 22, SUMS16(sums, 0)) \
     X(48, 24, 25, 26, 27, 28, 29, 30, SUMS16(sums, 0), SUMS4(sums, 16), SUMS4(sums, 20)) \
     X(64, 32, 33, 34, 35, 36, 37, 38, SUMS32(sums, 0)) \
-    X(80, 40, 41, 42, 43, 44, 45, 46, SUMS32(sums, 0), SUMS4(sums, 32), SUMS4(sums, 36)) \
     X(96, 48, 49, 50, 51, 52, 53, 54, SUMS32(sums, 0), SUMS16(sums, 32)) \
     X(128, 64, 65, 66, 67, 68, 69, 70, SUMS64(sums, 0)) \
     X(160, 80, 81, 82, 83, 84, 85, 86, SUMS64(sums, 0), SUMS16(sums, 64)) \

@@ -1,0 +1,156 @@
+/* The tiles of a matmul of few rows. A ring's size also decides which blocks of neighbouring
+ * kernels can share a multiprocessor. */
+#include "backends/gpu/tiling_rules.h"
+
+enum {
+    FLOAT_STRIPS = 5,
+    QUANTIZED_STRIPS = 10,
+    MMA_QUANTIZED_STRIPS = 8, /* of which two stages fit */
+    LONG_CHAIN = 4096,        /* inputs */
+    LONG_CHUNK = 512,
+    HALF_RING = 110 * KL_KIB, /* leaves room for another block */
+    THIRD_RING = 72 * KL_KIB  /* and for two */
+};
+
+/* The longest chunk up to `chunk` that divides the inputs. A quantized type has no choice. */
+static const kl_matmul_variant *find_narrow(const kl_matmul_arguments *matmul, kl_kernel_set set,
+                                            int32_t chunk, int32_t groups) {
+    const kl_dtype dtype = kl_first_type(matmul);
+    const kl_matmul_variant *best = NULL;
+    for (const kl_matmul_variant *variant = kl_matmul_variants(set); variant->name; variant++) {
+        if (variant->kind != KL_NARROW || !kl_variant_takes(variant, &matmul->weights) ||
+            variant->groups != groups)
+            continue;
+        if (kl_dtype_is_quantized(dtype)) return variant;
+        if (variant->chunk > chunk || matmul->inputs % variant->chunk) continue;
+        if (!best || variant->chunk > best->chunk) best = variant;
+    }
+    return best;
+}
+
+/* ---- Floats ---- */
+
+/* How the strips, once spread evenly over the GPU, are dealt to blocks. */
+typedef enum dealing {
+    EVENLY,   /* a block for each multiprocessor */
+    HALVED,   /* two, so that the next matmul starts to load beside a short one as its blocks end */
+    IN_WAVES, /* a block for each tile, which evens out better than a second pass */
+    GATHERED  /* fewer, which leaves some multiprocessors to the next kernel */
+} dealing;
+
+/* `block_bytes` are the weights that a block would have if dealt evenly. */
+static dealing choose_dealing(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
+                              int32_t passes, int64_t block_bytes) {
+    const bool has_experts = matmul->experts.tiles;
+    const bool has_long_chunks = !has_experts && matmul->rows > 1 &&
+                                 kl_first_type(matmul) == KL_BF16 &&
+                                 matmul->inputs % LONG_CHUNK == 0;
+    if (has_long_chunks && passes == 2 && tiling->groups <= 2) return IN_WAVES;
+    if (tiling->strips == 1) return EVENLY;
+    if (block_bytes <= HALF_RING) return has_long_chunks && tiling->groups == 1 ? GATHERED : EVENLY;
+    if (block_bytes > (int64_t)(tiling->groups == KL_NARROW_GROUPS ? 400 : 800) * KL_KIB)
+        return EVENLY;
+    return tiling->groups == 1 || (tiling->strips == 2 && !has_experts) ? HALVED : EVENLY;
+}
+
+/* A lone strip may have more bytes of inputs than of weights. */
+static int32_t float_ring_bytes(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
+                                dealing how, int64_t block_bytes) {
+    if (how == HALVED) {
+        const bool is_least =
+            matmul->rows == 1 && tiling->strips == 1 && matmul->inputs <= LONG_CHAIN;
+        return is_least ? THIRD_RING : HALF_RING;
+    }
+    const bool is_tall = tiling->groups == KL_NARROW_GROUPS, is_small = block_bytes <= THIRD_RING;
+    if (block_bytes > KL_WHOLE_RING) return is_tall ? 170 * KL_KIB : KL_WHOLE_RING;
+    if (tiling->strips > 1) return is_tall && block_bytes <= HALF_RING ? THIRD_RING : HALF_RING;
+    if (matmul->rows == 1) return HALF_RING;
+    if (tiling->groups == 1) return is_small ? 56 * KL_KIB : 84 * KL_KIB;
+    const int64_t all_bytes = block_bytes + (int64_t)tiling->groups * 16 * matmul->inputs;
+    return all_bytes > KL_WHOLE_RING  ? KL_WHOLE_RING
+           : all_bytes > 160 * KL_KIB ? 140 * KL_KIB
+                                      : HALF_RING;
+}
+
+/* These only have to stream the weights. */
+static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int32_t groups,
+                                          kl_kernel_set set, int32_t multiprocessors) {
+    const int32_t all_strips = matmul->outputs / KL_GPU_STRIP * kl_row_tiles(matmul, groups);
+    const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * FLOAT_STRIPS);
+    kl_matmul_tiling tiling = {.strips = KL_CEIL_DIV(all_strips, multiprocessors * passes),
+                               .groups = groups <= 2 ? groups : KL_NARROW_GROUPS,
+                               .relays = 1,
+                               .cluster_across = 1,
+                               .cluster_down = 1};
+    const int64_t block_bytes =
+        (int64_t)passes * tiling.strips * matmul->weights.parts[0].strip_bytes;
+    const dealing how =
+        set == KL_HOPPER_KERNELS ? choose_dealing(matmul, &tiling, passes, block_bytes) : EVENLY;
+    if (how == GATHERED) {
+        tiling.strips = KL_MAX(tiling.strips, 4);
+    } else if (how == HALVED && tiling.groups == KL_NARROW_GROUPS) {
+        tiling.groups /= 2;
+    } else if (how == HALVED) {
+        tiling.strips = KL_CEIL_DIV(tiling.strips, 2);
+    }
+    tiling.band = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling.groups);
+    const int32_t warp_groups = tiling.groups == KL_NARROW_GROUPS && tiling.strips > 1 ? 2 : 1;
+    const int32_t usual_chunk = tiling.strips > 3 || warp_groups > 1 ? 128 : 256;
+    const int32_t chunk = how == IN_WAVES || how == GATHERED ? LONG_CHUNK : usual_chunk;
+    kl_matmul_choice choice = {
+        .variant = find_narrow(matmul, set, chunk, warp_groups),
+        .tiling = tiling,
+        .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3),
+    };
+    const int32_t most_blocks = (how == HALVED || how == IN_WAVES ? 2 : 1) * multiprocessors;
+    kl_fill_in_launch(&choice, matmul, set, most_blocks,
+                      float_ring_bytes(matmul, &tiling, how, block_bytes));
+    choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
+    return choice;
+}
+
+/* ---- Quantized types ---- */
+
+/* A relay takes its weights slowly, and leaves the room for the next matmul's ring. The longest
+ * chains' rings are only large enough to keep three of their blocks off one multiprocessor. */
+static int32_t quantized_ring_bytes(const kl_matmul_arguments *matmul,
+                                    const kl_matmul_tiling *tiling, bool is_long_chain) {
+    if (tiling->groups == KL_NARROW_GROUPS) return KL_WHOLE_RING - 24 * KL_KIB;
+    if (tiling->relays == 1) return 140 * KL_KIB;
+    if (is_long_chain) return (matmul->inputs > LONG_CHAIN ? 84 : 66) * KL_KIB;
+    if (tiling->groups > 1) return 88 * KL_KIB;
+    return (matmul->rows > 1 ? 56 : 44) * KL_KIB;
+}
+
+/* Here the warps' instructions count as much as the bytes, so a multiprocessor has about a dozen at
+ * work. */
+static kl_matmul_choice choose_for_quantized(const kl_matmul_arguments *matmul, int32_t groups,
+                                             kl_kernel_set set, int32_t multiprocessors) {
+    kl_matmul_tiling tiling = {
+        .groups = groups <= 2 ? groups : KL_NARROW_GROUPS, .cluster_across = 1, .cluster_down = 1};
+    const int32_t down = kl_row_tiles(matmul, tiling.groups),
+                  all_strips = matmul->outputs / KL_GPU_STRIP * down;
+    const bool is_long_chain = groups == 1 && all_strips <= 2 * multiprocessors;
+    const int32_t most_strips = set == KL_MMA_KERNELS ? MMA_QUANTIZED_STRIPS : QUANTIZED_STRIPS;
+    const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * most_strips);
+    tiling.strips = is_long_chain ? 1 : KL_CEIL_DIV(all_strips, multiprocessors * passes);
+    tiling.relays = tiling.strips == 1 ? 4 : tiling.strips <= 3 ? 3 : tiling.strips <= 5 ? 2 : 1;
+    tiling.band = matmul->experts.tiles ? 1 : down;
+    const int32_t warp_groups = tiling.groups == 2 && tiling.strips == 2 ? 1 : tiling.groups;
+    const int32_t chains = tiling.strips * tiling.groups / warp_groups;
+    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, 0, warp_groups),
+                               .tiling = tiling,
+                               .threads = 32 * (chains * tiling.relays + 3)};
+    const int32_t ring_bytes = quantized_ring_bytes(matmul, &tiling, is_long_chain);
+    kl_fill_in_launch(&choice, matmul, set, is_long_chain ? 2 * multiprocessors : multiprocessors,
+                      ring_bytes);
+    choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
+    return choice;
+}
+
+kl_matmul_choice kl_choose_narrow(const kl_matmul_arguments *matmul, int32_t groups,
+                                  kl_kernel_set set, int32_t multiprocessors) {
+    return kl_dtype_is_quantized(kl_first_type(matmul))
+               ? choose_for_quantized(matmul, groups, set, multiprocessors)
+               : choose_for_floats(matmul, groups, set, multiprocessors);
+}
