@@ -61,10 +61,12 @@ bool kl_tracker_allows_string(const kl_tracker *tracker) {
     return false;
 }
 
-static bool try_without_strings(kl_tracker *tracker, kl_span text) {
+typedef enum reading { AS_JSON, AS_STRING } reading;
+
+static bool try_reading(kl_tracker *tracker, kl_span text, reading how) {
     begin_work(tracker);
     KL_FOR_EACH_FRAME (frame, tracker->stacks, tracker->sets[CURRENT]) {
-        if (!is_in_bare_string(frame)) kl_stacks_add(tracker->stacks, *frame);
+        if (is_in_bare_string(frame) == (how == AS_STRING)) kl_stacks_add(tracker->stacks, *frame);
     }
     tracker->sets[TRIED] = kl_stacks_close(tracker->stacks);
     return read_from(tracker, TRIED, text);
@@ -72,14 +74,18 @@ static bool try_without_strings(kl_tracker *tracker, kl_span text) {
 
 bool kl_tracker_allows_json(kl_tracker *tracker) {
     for (const char *first = "{[tfn-0123456789"; *first; first++) {
-        if (try_without_strings(tracker, (kl_span){first, 1})) return true;
+        if (try_reading(tracker, (kl_span){first, 1}, AS_JSON)) return true;
     }
     return false;
 }
 
+bool kl_tracker_allows_as_string(kl_tracker *tracker, kl_span value, kl_span closing) {
+    return try_reading(tracker, value, AS_STRING) && read_from(tracker, TRIED, closing);
+}
+
 bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing) {
     /* An empty string has no leaf of its own. */
-    if (!value.length || !try_without_strings(tracker, value) ||
+    if (!value.length || !try_reading(tracker, value, AS_JSON) ||
         !read_from(tracker, TRIED, closing))
         return false;
     tracker->sets[CURRENT] = tracker->sets[TRIED];

@@ -27,6 +27,9 @@ void kl_tracker_settle(kl_tracker *tracker);
 bool kl_tracker_allows_string(const kl_tracker *tracker);
 bool kl_tracker_allows_json(kl_tracker *tracker);
 
+/* Whether the first text, which is not empty, may be the whole string. It stays where it is. */
+bool kl_tracker_allows_as_string(kl_tracker *tracker, kl_span value, kl_span closing);
+
 /* Reads both texts if the first is a value other than a string. Otherwise it stays where it is. */
 bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing);
 

@@ -48,11 +48,21 @@ static bool is_word(kl_span text, const char *word) {
     return strlen(word) == text.length && memcmp(word, text.data, text.length) == 0;
 }
 
-/* Templates print the values of earlier calls as Python does, and models copy that. */
-static kl_span in_json_words(kl_span text) {
+static bool allows_as_string(const kl_parameter *parameter, const char *word) {
+    return kl_tracker_allows_as_string(parameter->tracker, kl_c_span(word),
+                                       kl_c_span(KL_VALUE_END));
+}
+
+/* Templates print the values of earlier calls as Python does, and models copy that. But a schema
+ * that takes the string "None" and not "null" has singled it out, as in an enum. */
+static kl_span in_json_words(const kl_parameter *parameter, kl_span text) {
     static const char *const WORDS[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
     for (size_t i = 0; i < KL_COUNT(WORDS); i++) {
-        if (is_word(text, WORDS[i][0])) return kl_c_span(WORDS[i][1]);
+        const char *python = WORDS[i][0], *json = WORDS[i][1];
+        if (!is_word(text, python)) continue;
+        const bool is_singled_out =
+            allows_as_string(parameter, python) && !allows_as_string(parameter, json);
+        return is_singled_out ? text : kl_c_span(json);
     }
     return text;
 }
@@ -91,7 +101,7 @@ static bool is_json(kl_parameter *parameter, kl_span json, bool *is_tracked) {
 }
 
 kl_span kl_parameter_as_json(kl_parameter *parameter, kl_span text) {
-    const kl_span json = in_json_words(text);
+    const kl_span json = in_json_words(parameter, text);
     bool is_tracked = false;
     const bool keeps_type = is_json(parameter, json, &is_tracked);
     if (!is_tracked) kl_parameter_pass(parameter, text, true);

@@ -17,7 +17,8 @@
 static const char SCHEMA[] =
     "{\"properties\": {\"old\": {\"type\": \"string\"}, \"zip\": {\"$ref\": \"#/$defs/zip\"},"
     " \"tags\": {\"anyOf\": [{\"type\": \"array\"}, {\"type\": \"null\"}]},"
-    " \"note\": {\"type\": [\"string\", \"null\"]}, \"all\": {\"type\": \"boolean\"}},"
+    " \"note\": {\"type\": [\"string\", \"null\"]}, \"all\": {\"type\": \"boolean\"},"
+    " \"cache\": {\"enum\": [\"None\", \"True\", null, false]}},"
     " \"$defs\": {\"zip\": {\"type\": \"string\"}}}";
 
 /* Pieces are written down joined, with a label wherever their kind changes. */
@@ -165,6 +166,18 @@ static void xml_values_keep_their_text_and_get_their_type(void **state) {
     check(format_of(KEEL_TOOLS_XML, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
 }
 
+static void pythons_words_are_json_unless_the_schema_singles_them_out(void **state) {
+    (void)state;
+    static const script scripts[] = {
+        {XML_CALL("edit", VALUE("cache", "None") VALUE("note", "None")),
+         "[call]edit{\"cache\": \"None\", \"note\": null}[end]"},
+        {XML_CALL("edit", VALUE("cache", "True")), "[call]edit{\"cache\": \"True\"}[end]"},
+        {XML_CALL("edit", VALUE("cache", "False")), "[call]edit{\"cache\": false}[end]"},
+        {XML_CALL("edit", VALUE("cache", "null")), "[call]edit{\"cache\": null}[end]"},
+    };
+    check(format_of(KEEL_TOOLS_XML, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+}
+
 static void llama_calls(void **state) {
     (void)state;
     static const script scripts[] = {
@@ -282,6 +295,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(json_calls),
         cmocka_unit_test(xml_values_keep_their_text_and_get_their_type),
+        cmocka_unit_test(pythons_words_are_json_unless_the_schema_singles_them_out),
         cmocka_unit_test(llama_calls),
         cmocka_unit_test(beside_a_format_a_llama_call_must_follow_its_schema),
         cmocka_unit_test(thoughts),
