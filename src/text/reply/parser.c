@@ -47,7 +47,7 @@ struct keel_reply_parser {
     bool in_thought;          /* its calls began there, so the thought's end may follow them */
     keel_reply_parser *trial; /* reads a draft, to see whether it holds */
     size_t tried;             /* bytes of the draft that it has had */
-    int draft_calls;
+    int drafts, draft_calls;
     bool disproved, draft_open;
     kl_buffer draft_arguments;
 };
@@ -373,6 +373,7 @@ static bool begin_draft(keel_reply_parser *self) {
     self->trial->place = IN_ANSWER;
     self->trial->in_thought = true;
     self->tried = 0;
+    self->drafts++;
     self->draft_calls = 0;
     self->disproved = false;
     return move_to(self, IN_DRAFT, 0);
@@ -383,7 +384,8 @@ static bool read_thought(keel_reply_parser *self) {
     for (size_t length = 0; length < left(self); length++) {
         const size_t framing = framing_at(self, length);
         const kl_match end = match_at(self, length + KL_MIN(framing, 1), KL_THINK_CLOSE);
-        const kl_match header = match_header(self, length + framing);
+        const kl_match header =
+            self->drafts < KL_MOST_DRAFTS ? match_header(self, length + framing) : (kl_match){0};
         const bool waits = is_open(self, end) || is_open(self, header);
         if (!waits && end.outcome != KL_MATCH && header.outcome != KL_MATCH) continue;
         pass_on(self, KEEL_PIECE_REASONING, length);

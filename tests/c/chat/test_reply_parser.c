@@ -27,7 +27,7 @@ typedef struct script {
 } script;
 
 typedef struct transcript {
-    char text[2048];
+    char text[8192];
     size_t length;
     keel_reply_piece_kind last;
 } transcript;
@@ -239,6 +239,24 @@ static void a_call_in_a_thought_counts_only_if_whole_and_last(void **state) {
     check(format_of(KEEL_TOOLS_XML, KL_THINKING_OPEN), xml, KL_COUNT(xml));
 }
 
+static void a_thought_has_only_so_many_calls_tried(void **state) {
+    (void)state;
+    static const char discarded[] = JSON_CALL("f", "{}") " No. ", last[] = JSON_CALL("f", "{}");
+    const keel_reply_format format = format_of(KEEL_TOOLS_JSON, KL_THINKING_OPEN);
+    for (int count = KL_MOST_DRAFTS - 1; count <= KL_MOST_DRAFTS; count++) {
+        transcript reply = {0};
+        for (int i = 0; i < count; i++) append(&reply, discarded, strlen(discarded));
+        append(&reply, last, strlen(last));
+        const transcript pieces =
+            parse_whole_and_by_bytes(&format, reply.text, reply.length, false);
+        if (count < KL_MOST_DRAFTS) {
+            assert_int_equal(pieces.last, KEEL_PIECE_CALL_END);
+        } else {
+            assert_string_equal(pieces.text + strlen("[think]"), reply.text);
+        }
+    }
+}
+
 static void a_cut_call_gives_the_start_of_its_pieces(void **state) {
     (void)state;
     static const char *const calls[] = {
@@ -300,6 +318,7 @@ int main(void) {
         cmocka_unit_test(beside_a_format_a_llama_call_must_follow_its_schema),
         cmocka_unit_test(thoughts),
         cmocka_unit_test(a_call_in_a_thought_counts_only_if_whole_and_last),
+        cmocka_unit_test(a_thought_has_only_so_many_calls_tried),
         cmocka_unit_test(a_cut_call_gives_the_start_of_its_pieces),
         cmocka_unit_test(no_text_vanishes_from_a_jumble_of_markup),
     };
