@@ -38,8 +38,8 @@ class Mutant:
         return ".py" in self.test
 
     @property
-    def target(self) -> str:
-        return "keel" if self.is_python else self.test.split()[0]
+    def targets(self) -> list[str]:
+        return ["keel", "keel_faulty"] if self.is_python else self.test.split()[:1]
 
 
 def run(command: str | list[str], folder: Path) -> str:
@@ -73,10 +73,10 @@ class Build:
                 objects.add(head.partition(": #deps")[0])
         return objects
 
-    def steps_after_changing(self, source: Path, target: str) -> list[tuple[str, str]]:
+    def steps_after_changing(self, source: Path, targets: list[str]) -> list[tuple[str, str]]:
         """The outputs that go stale, each with its command, in order."""
         stale, steps = self.objects_that_read(source), []
-        for command in self.ask("commands", target).splitlines():
+        for command in self.ask("commands", *targets).splitlines():
             output = self.outputs.get(command, "")  # a step with no inputs is not listed
             if output in stale or stale.intersection(shlex.split(command)):
                 stale.add(output)
@@ -85,13 +85,13 @@ class Build:
 
 
 def build_mutant(mutant: Mutant, build: Build, scratch: Path) -> Path:
-    """Returns a build folder that has the mutant's target in place of the original."""
+    """Returns a build folder that has the mutant's targets in place of the originals."""
     text = (ROOT / mutant.file).read_text()
     if text.count(mutant.old) != 1:
         raise BrokenMutant(f"its old text is in {mutant.file} {text.count(mutant.old)} times")
-    steps = build.steps_after_changing(ROOT / mutant.file, mutant.target)
+    steps = build.steps_after_changing(ROOT / mutant.file, mutant.targets)
     if not steps:
-        raise BrokenMutant(f"{mutant.target} is not compiled from {mutant.file}")
+        raise BrokenMutant(f"{mutant.targets[0]} is not compiled from {mutant.file}")
 
     for folder in SOURCE_FOLDERS:
         shutil.copytree(ROOT / folder, scratch / folder)
@@ -151,7 +151,7 @@ def main() -> int:
     mutants = [Mutant(**entry) for entry in entries if arguments.k in entry["name"]]
     if not mutants:
         parser.error("there is no such mutant")
-    build = Build(arguments.build.resolve(), {mutant.target for mutant in mutants})
+    build = Build(arguments.build.resolve(), {name for each in mutants for name in each.targets})
     sound_tests: set[str] = set()
     noticed = sum(is_noticed(mutant, build, sound_tests) for mutant in mutants)
     print(f"The tests noticed {noticed} of {len(mutants)} mutants.")
