@@ -17,6 +17,9 @@ static const char tools[] =
     " {\"properties\": {\"old\": {\"type\": \"string\"}, \"all\": {\"type\": \"boolean\"},"
     "  \"tags\": {\"type\": [\"array\", \"null\"]}, \"n\": {\"type\": [\"number\", "
     "\"string\"]}}}}},"
+    " {\"function\": {\"name\": \"find\", \"parameters\": {\"anyOf\": ["
+    "  {\"properties\": {\"n\": {\"type\": \"number\"}, \"all\": {}}, \"required\": [\"all\"]},"
+    "  {\"properties\": {\"n\": {\"type\": \"string\"}, \"old\": {}}}]}}},"
     " {\"function\": {\"name\": \"exact\", \"strict\": true, \"parameters\": {}}}]";
 
 enum { FORMATS = KL_COUNT(templates) * KL_COUNT(prompts) * 3, CUT = 0x80 };
@@ -55,13 +58,15 @@ void fuzz_set_up(void) {
     static const char *const calls[] = {
         json_call, json_call,
         "<tool_call>\n<function=edit>\n<parameter=old>\n a\"\n</parameter>\n<parameter=tags>\n[1]\n"
-        "</parameter>\n<parameter=n>\n1.5\n</parameter>\n</function>\n</tool_call>",
+        "</parameter>\n<parameter=n>\n1.5\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n"
+        "<function=find>\n<parameter=n>\n1\n</parameter>\n<parameter=old>\n2\n</parameter>\n"
+        "</function>\n</tool_call>",
         "{\"name\": \"f\", \"parameters\": {\"a\": [{}]}}"};
     static const char *const thoughts[] = {"<think>\nhm\n</think>\n\n", "hm\n</think>\n\n", ""};
     tokenizer = fuzz_open_tokenizer();
     for (size_t i = 0; i < FORMATS; i++) {
         create_format(i);
-        char seed[256];
+        char seed[512];
         const int length = snprintf(seed, sizeof seed, "%c%s%s", (int)i,
                                     thoughts[i / KL_COUNT(templates) % KL_COUNT(prompts)],
                                     calls[i % KL_COUNT(templates)]);

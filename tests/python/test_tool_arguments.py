@@ -55,6 +55,7 @@ def kind_of(name, value):
 
 
 SMALL = Annotated[int, Field(ge=1, le=5)]
+EITHER = {"type": ["integer", "string"]}
 KINDS = {"anyOf": [kind_of("a", STRING), kind_of("b", {"type": "integer"})]}
 
 
@@ -79,6 +80,9 @@ KINDS = {"anyOf": [kind_of("a", STRING), kind_of("b", {"type": "integer"})]}
         ({"patternProperties": {"^v": STRING}}, {"v": "1"}),
         (KINDS, {"kind": "a", "v": "1"}),
         (KINDS, {"kind": "b", "v": 1}),
+        (KINDS, {"v": "1", "kind": "a"}),
+        (KINDS, {"v": 1, "kind": "b"}),
+        ({"anyOf": [kind_of("a", EITHER), {"properties": {"v": STRING}}]}, {"v": "1"}),
     ],
 )
 def test_a_value_gets_the_type_that_its_schema_allows(xml, schema, arguments):
@@ -105,6 +109,38 @@ def test_generated_schemas(xml):
             others += arguments["v"] != text
     assert strings > 20
     assert others > 100
+
+
+def generated_branch(rng):
+    types = [STRING, EITHER, {"type": "integer"}, {"type": "null"}]
+    values = [*types, {"const": "1"}, {"enum": [1, "x"]}]
+    names = rng.sample("abc", rng.randint(1, 3))
+    return {
+        "properties": {name: rng.choice(values) for name in names},
+        "required": [name for name in names if rng.random() < 0.7],
+        "additionalProperties": False,
+    }
+
+
+def test_a_call_follows_one_branch_in_whatever_order_its_values_come(xml):
+    overruled = 0
+    for seed in range(400):
+        rng = random.Random(seed)
+        schema = {"anyOf": [generated_branch(rng) for _ in range(4)]}
+        validator = Draft202012Validator(schema)
+        for branch in schema["anyOf"]:
+            names = rng.sample(list(branch["properties"]), len(branch["properties"]))
+            texts = {name: rng.choice(["1", "1", "null", "None", "x"]) for name in names}
+            arguments = arguments_after(xml, schema, call_text("xml", "f", texts))
+            if arguments is None:
+                continue
+            assert validator.is_valid(arguments), (seed, schema, texts)
+            first = names[0]
+            may_be_integer = any(
+                each["properties"].get(first) == {"type": "integer"} for each in schema["anyOf"]
+            )
+            overruled += may_be_integer and arguments[first] == "1"
+    assert overruled > 10
 
 
 def test_json_beside_a_string_may_have_any_white_space(xml):

@@ -3,7 +3,7 @@
 #include "text/grammar/compiled.h"
 #include "text/grammar/reading.h"
 
-enum { CURRENT, SETTLED, TRIED };
+enum { CURRENT, SETTLED, TRIED, RIVAL, CURRENT_AHEAD, RIVAL_AHEAD };
 
 static void begin_work(kl_tracker *tracker) {
     if (kl_stacks_are_crowded(tracker->stacks))
@@ -41,8 +41,12 @@ bool kl_tracker_read(kl_tracker *tracker, kl_span text) {
     return read_from(tracker, CURRENT, text);
 }
 
+static bool is_complete(const kl_tracker *tracker, size_t which) {
+    return tracker->sets[which] && kl_set_is_complete(tracker->stacks, tracker->sets[which]);
+}
+
 bool kl_tracker_is_complete(const kl_tracker *tracker) {
-    return tracker->sets[CURRENT] && kl_set_is_complete(tracker->stacks, tracker->sets[CURRENT]);
+    return is_complete(tracker, CURRENT);
 }
 
 void kl_tracker_settle(kl_tracker *tracker) {
@@ -90,4 +94,40 @@ bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing) {
         return false;
     tracker->sets[CURRENT] = tracker->sets[TRIED];
     return true;
+}
+
+void kl_tracker_keep_rival(kl_tracker *tracker, kl_span value, kl_span closing) {
+    const bool is_string = value.length && kl_tracker_allows_as_string(tracker, value, closing);
+    tracker->sets[RIVAL] = is_string ? tracker->sets[TRIED] : KL_NO_STACKS;
+}
+
+/* The outcome is that of the last place where either reading lets the text end. */
+static bool is_contested(kl_tracker *tracker) {
+    if (is_complete(tracker, CURRENT_AHEAD)) {
+        tracker->rival_leads = false;
+    } else if (is_complete(tracker, RIVAL_AHEAD)) {
+        tracker->rival_leads = true;
+    }
+    return tracker->sets[RIVAL_AHEAD] || (tracker->rival_leads && tracker->sets[CURRENT_AHEAD]);
+}
+
+bool kl_tracker_begin_contest(kl_tracker *tracker) {
+    tracker->sets[CURRENT_AHEAD] = tracker->sets[CURRENT];
+    tracker->sets[RIVAL_AHEAD] = tracker->sets[RIVAL];
+    tracker->rival_leads = false;
+    return tracker->sets[RIVAL] != tracker->sets[CURRENT] && is_contested(tracker);
+}
+
+bool kl_tracker_look_ahead(kl_tracker *tracker, kl_span text) {
+    for (const char *byte = text.data; byte < text.data + text.length; byte++) {
+        read_from(tracker, CURRENT_AHEAD, (kl_span){byte, 1});
+        read_from(tracker, RIVAL_AHEAD, (kl_span){byte, 1});
+        if (!is_contested(tracker)) return false;
+    }
+    return true;
+}
+
+bool kl_tracker_end_contest(kl_tracker *tracker) {
+    if (tracker->rival_leads) tracker->sets[CURRENT] = tracker->sets[RIVAL];
+    return tracker->rival_leads;
 }

@@ -8,7 +8,8 @@
 /* It starts as zeros. */
 typedef struct kl_tracker {
     kl_stacks *stacks;
-    kl_set sets[3];
+    kl_set sets[6];
+    bool rival_leads; /* where the text could last have ended, only the rival allowed that */
 } kl_tracker;
 
 /* Goes to the start of the first schema with this "name". False if there is no memory. */
@@ -32,5 +33,20 @@ bool kl_tracker_allows_as_string(kl_tracker *tracker, kl_span value, kl_span clo
 
 /* Reads both texts if the first is a value other than a string. Otherwise it stays where it is. */
 bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing);
+
+/* ---- A value that is JSON in one branch of the schema and a string in another ---- */
+
+/* At the start of a value: keeps where it leads as a string, the rival of its reading as JSON. Only
+ * what follows the value can choose between the two. */
+void kl_tracker_keep_rival(kl_tracker *tracker, kl_span value, kl_span closing);
+
+/* After that value was read as JSON. False if no later text can favour the rival. */
+bool kl_tracker_begin_contest(kl_tracker *tracker);
+
+/* Looks at the next bytes without moving. False once no later text can change the outcome. */
+bool kl_tracker_look_ahead(kl_tracker *tracker, kl_span text);
+
+/* True if the rival has won, and the tracker then stands after the string. */
+bool kl_tracker_end_contest(kl_tracker *tracker);
 
 #endif

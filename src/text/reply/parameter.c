@@ -55,16 +55,16 @@ static bool allows_as_string(const kl_parameter *parameter, const char *word) {
 
 /* Templates print the values of earlier calls as Python does, and models copy that. But a schema
  * that takes the string "None" and not "null" has singled it out, as in an enum. */
-static kl_span in_json_words(const kl_parameter *parameter, kl_span text) {
+static const char *json_word_for(const kl_parameter *parameter, kl_span text) {
     static const char *const WORDS[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
     for (size_t i = 0; i < KL_COUNT(WORDS); i++) {
         const char *python = WORDS[i][0], *json = WORDS[i][1];
         if (!is_word(text, python)) continue;
         const bool is_singled_out =
             allows_as_string(parameter, python) && !allows_as_string(parameter, json);
-        return is_singled_out ? text : kl_c_span(json);
+        return is_singled_out ? NULL : json;
     }
-    return text;
+    return NULL;
 }
 
 /* A string's branch lets an array or an object have any white space, which its own does not. */
@@ -100,10 +100,26 @@ static bool is_json(kl_parameter *parameter, kl_span json, bool *is_tracked) {
     return result;
 }
 
-kl_span kl_parameter_as_json(kl_parameter *parameter, kl_span text) {
-    const kl_span json = in_json_words(parameter, text);
+static kl_span in_json_words(const kl_parameter *parameter, kl_span text) {
+    return parameter->word ? kl_c_span(parameter->word) : text;
+}
+
+void kl_parameter_end(kl_parameter *parameter, kl_span text) {
+    parameter->word = json_word_for(parameter, text);
+    kl_tracker_keep_rival(parameter->tracker, text, kl_c_span(KL_VALUE_END));
     bool is_tracked = false;
-    const bool keeps_type = is_json(parameter, json, &is_tracked);
+    parameter->is_json = is_json(parameter, in_json_words(parameter, text), &is_tracked);
+    parameter->is_contested = is_tracked && kl_tracker_begin_contest(parameter->tracker);
     if (!is_tracked) kl_parameter_pass(parameter, text, true);
-    return keeps_type ? json : (kl_span){0};
+}
+
+bool kl_parameter_is_decided(kl_parameter *parameter, kl_span following) {
+    const kl_span unseen = {following.data + parameter->seen, following.length - parameter->seen};
+    parameter->seen = following.length;
+    return !parameter->is_contested || !kl_tracker_look_ahead(parameter->tracker, unseen);
+}
+
+kl_span kl_parameter_as_json(kl_parameter *parameter, kl_span text) {
+    const bool is_overruled = parameter->is_contested && kl_tracker_end_contest(parameter->tracker);
+    return parameter->is_json && !is_overruled ? in_json_words(parameter, text) : (kl_span){0};
 }

@@ -11,6 +11,11 @@ typedef struct kl_parameter {
     bool may_be_string, may_be_json;
     bool is_text; /* it is declared as nothing but a string or null */
     bool failed;  /* for lack of memory */
+
+    /* Once the whole value is known: */
+    bool is_json, is_contested;
+    const char *word; /* JSON's for one of Python's, or NULL */
+    size_t seen;      /* bytes after the value that a contest has looked at */
 } kl_parameter;
 
 /* Takes the tracker, which is between two parameters, to the start of this one's value. */
@@ -19,7 +24,14 @@ kl_parameter kl_parameter_begin(kl_tracker *tracker, const kl_tool *tool, kl_spa
 /* For a value that cannot be JSON: its next bytes. */
 void kl_parameter_pass(kl_parameter *parameter, kl_span text, bool is_last);
 
-/* For any other: all of it. Gives its JSON, or a NULL span if it is a string. */
+/* For any other: all of it. */
+void kl_parameter_end(kl_parameter *parameter, kl_span text);
+
+/* Then all that has come after its closing tag. False if its type depends on more, as when a later
+ * parameter chooses the schema's branch. */
+bool kl_parameter_is_decided(kl_parameter *parameter, kl_span following);
+
+/* Last, the value again. Gives its JSON, or a NULL span if it is a string. */
 kl_span kl_parameter_as_json(kl_parameter *parameter, kl_span text);
 
 #endif

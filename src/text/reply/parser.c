@@ -18,6 +18,7 @@ typedef enum place {
     IN_JSON,
     BETWEEN_PARAMETERS,
     IN_PARAMETER,
+    AFTER_HELD_VALUE,
     AT_CALL_END,
     AFTER_CALL,
     AFTER_LAST_MARKER
@@ -42,6 +43,7 @@ struct keel_reply_parser {
     bool framed_value, at_value_start;
     kl_parameter parameter; /* the one being read */
     size_t searched;        /* bytes of a held value that do not start its end */
+    size_t held;            /* and those up to the end of its closing tag, once that has come */
     bool lacks_call_end;    /* some call's closing markers are missing */
 
     bool in_thought;          /* its calls began there, so the thought's end may follow them */
@@ -224,16 +226,19 @@ static bool read_between_parameters(keel_reply_parser *self) {
     return end_arguments(self, end.length);
 }
 
-static void give_whole_value(keel_reply_parser *self, size_t length) {
-    const kl_span json = kl_parameter_as_json(&self->parameter, (kl_span){rest(self), length});
-    self->failed |= self->parameter.failed;
+static bool read_after_held_value(keel_reply_parser *self) {
+    const kl_span value = {rest(self), self->searched},
+                  following = {rest(self) + self->held, left(self) - self->held};
+    if (!kl_parameter_is_decided(&self->parameter, following) && !self->finished) return false;
+    const kl_span json = kl_parameter_as_json(&self->parameter, value);
     if (json.data) {
         give(self, KEEL_PIECE_ARGUMENTS, json.data, json.length);
     } else {
         give_arguments(self, "\"");
-        give_escaped(self, rest(self), length);
+        give_escaped(self, value.data, value.length);
         give_arguments(self, "\"");
     }
+    return move_to(self, BETWEEN_PARAMETERS, self->held);
 }
 
 /* Only the one line break on each side is markup, so a value may hold the closing tag in a line.
@@ -256,7 +261,11 @@ static bool read_parameter(keel_reply_parser *self) {
         give_escaped(self, rest(self), length);
         if (closed) give_arguments(self, "\"");
     } else if (closed) {
-        give_whole_value(self, length);
+        kl_parameter_end(&self->parameter, (kl_span){rest(self), length});
+        self->failed |= self->parameter.failed;
+        self->searched = length;
+        self->held = length + end.length;
+        return move_to(self, AFTER_HELD_VALUE, 0);
     } else if (self->finished) {
         give(self, KEEL_PIECE_ARGUMENTS, rest(self), length);
     } else {
@@ -418,11 +427,17 @@ static bool read_draft(keel_reply_parser *self) {
 static keel_status read_pending(keel_reply_parser *self, keel_error *error) {
     /* Each gives whether it has moved to a place that should look at the text too. */
     static bool (*const READERS[])(keel_reply_parser *) = {
-        [AT_START] = read_start,         [IN_THOUGHT] = read_thought,
-        [IN_DRAFT] = read_draft,         [IN_ANSWER] = read_answer,
-        [IN_JSON] = read_json,           [BETWEEN_PARAMETERS] = read_between_parameters,
-        [IN_PARAMETER] = read_parameter, [AT_CALL_END] = read_call_end,
-        [AFTER_CALL] = read_after_call,  [AFTER_LAST_MARKER] = read_after_last_marker};
+        [AT_START] = read_start,
+        [IN_THOUGHT] = read_thought,
+        [IN_DRAFT] = read_draft,
+        [IN_ANSWER] = read_answer,
+        [IN_JSON] = read_json,
+        [BETWEEN_PARAMETERS] = read_between_parameters,
+        [IN_PARAMETER] = read_parameter,
+        [AFTER_HELD_VALUE] = read_after_held_value,
+        [AT_CALL_END] = read_call_end,
+        [AFTER_CALL] = read_after_call,
+        [AFTER_LAST_MARKER] = read_after_last_marker};
     for (bool moved = true; moved && !self->failed;) moved = READERS[self->place](self);
     if (self->failed) return KL_FAIL_MEMORY(error);
     if (self->taken) memmove(self->pending.data, rest(self), left(self));

@@ -17,8 +17,8 @@
 
 enum { KL_MOST_FRAMING = 2 }; /* line breaks beside a marker that belong to it */
 
-/* Calls within one thought that are tried as the reply's own. Each may be read to the thought's end,
- * so without a bound a model that loops on a call would cost quadratic time. */
+/* Calls within one thought that are tried as the reply's own. Each may be read to the thought's
+ * end, so without a bound a model that loops on a call would cost quadratic time. */
 enum { KL_MOST_DRAFTS = 64 };
 
 /* Where a reply starts. */

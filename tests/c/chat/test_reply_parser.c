@@ -21,6 +21,12 @@ static const char SCHEMA[] =
     " \"cache\": {\"enum\": [\"None\", \"True\", null, false]}},"
     " \"$defs\": {\"zip\": {\"type\": \"string\"}}}";
 
+static const char BRANCHES[] =
+    "{\"anyOf\": [{\"properties\": {\"id\": {\"type\": \"integer\"}, \"row\": {\"type\": "
+    "\"string\"}},"
+    "  \"required\": [\"row\"]},"
+    " {\"properties\": {\"id\": {\"type\": \"string\"}, \"name\": {\"type\": \"string\"}}}]}";
+
 /* Pieces are written down joined, with a label wherever their kind changes. */
 typedef struct script {
     const char *reply, *pieces; /* `pieces` is NULL if all of it is content or all is thought */
@@ -88,6 +94,7 @@ static void check(keel_reply_format format, const script *scripts, size_t count)
 }
 
 static kl_tool tools[] = {{.name = "edit", .schema_name = "edit"},
+                          {.name = "find", .schema_name = "find"},
                           {.name = "f", .schema_name = "f"},
                           {.name = "exact", .schema_name = "exact", .strict = true}};
 static keel_tokenizer *tokenizer;
@@ -106,6 +113,7 @@ static int set_up(void **state) {
     create_folder(state);
     tokenizer = open_tokenizer(*state, byte_level_json, NULL, NULL);
     tools[0].parameters = json_loads(SCHEMA, 0, NULL);
+    tools[1].parameters = json_loads(BRANCHES, 0, NULL);
     for (size_t i = 0; i < FORMATS; i++) {
         const keel_reply_format format = format_of((keel_tool_format)i, KL_THINKING_NONE);
         json_t *parts = kl_reply_grammar(&format, NULL, &(keel_reply_options){0});
@@ -122,7 +130,7 @@ static int set_up(void **state) {
 static int tear_down(void **state) {
     for (size_t i = 0; i < FORMATS; i++) keel_grammar_release(grammars[i]);
     keel_tokenizer_close(tokenizer);
-    json_decref(tools[0].parameters);
+    for (size_t i = 0; i < KL_COUNT(tools); i++) json_decref(tools[i].parameters);
     return remove_folder(state);
 }
 
@@ -176,6 +184,31 @@ static void pythons_words_are_json_unless_the_schema_singles_them_out(void **sta
         {XML_CALL("edit", VALUE("cache", "null")), "[call]edit{\"cache\": null}[end]"},
     };
     check(format_of(KEEL_TOOLS_XML, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+}
+
+static void later_parameters_choose_the_type_of_a_value(void **state) {
+    (void)state;
+    static const script scripts[] = {
+        {XML_CALL("find", VALUE("id", "7") VALUE("row", "1")),
+         "[call]find{\"id\": 7, \"row\": \"1\"}[end]"},
+        {XML_CALL("find", VALUE("id", "7") VALUE("name", "1")),
+         "[call]find{\"id\": \"7\", \"name\": \"1\"}[end]"},
+        {XML_CALL("find", VALUE("id", "7")), "[call]find{\"id\": \"7\"}[end]"},
+    };
+    check(format_of(KEEL_TOOLS_XML, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
+}
+
+static void a_value_waits_for_no_parameter_that_cannot_change_it(void **state) {
+    (void)state;
+    static const char reply[] = "<tool_call>\n<function=edit>\n" VALUE("note", "null");
+    const keel_reply_format format = format_of(KEEL_TOOLS_XML, KL_THINKING_NONE);
+    keel_error error;
+    transcript out = {0};
+    keel_reply_parser *parser;
+    assert_ok(keel_reply_parser_create(&format, write_down, &out, &parser, &error));
+    assert_ok(keel_reply_parser_push(parser, reply, strlen(reply), &error));
+    assert_string_equal(out.text, "[call]edit{\"note\": null");
+    keel_reply_parser_destroy(parser);
 }
 
 static void llama_calls(void **state) {
@@ -314,6 +347,8 @@ int main(void) {
         cmocka_unit_test(json_calls),
         cmocka_unit_test(xml_values_keep_their_text_and_get_their_type),
         cmocka_unit_test(pythons_words_are_json_unless_the_schema_singles_them_out),
+        cmocka_unit_test(later_parameters_choose_the_type_of_a_value),
+        cmocka_unit_test(a_value_waits_for_no_parameter_that_cannot_change_it),
         cmocka_unit_test(llama_calls),
         cmocka_unit_test(beside_a_format_a_llama_call_must_follow_its_schema),
         cmocka_unit_test(thoughts),
