@@ -143,6 +143,15 @@ def test_a_call_follows_one_branch_in_whatever_order_its_values_come(xml):
     assert overruled > 10
 
 
+@pytest.mark.parametrize("last", [{}, {"kind": "a"}])
+def test_many_values_may_wait_for_the_last_parameter(xml, last):
+    kind = {"properties": {"kind": {"const": "a"}}, "required": ["kind"]}
+    strings = {"properties": {"kind": False}, "additionalProperties": STRING}
+    schema = {"anyOf": [kind | {"additionalProperties": EITHER}, strings]}
+    arguments = {f"k{i}": 1 if last else "1" for i in range(70)} | last
+    assert arguments_after(xml, schema, call_text("xml", "f", arguments)) == arguments
+
+
 def test_json_beside_a_string_may_have_any_white_space(xml):
     value = {"a": {"b": {"c": {"d": {"e f": [1, '" ]']}}}}}
     text = call_text("xml", "f", {"v": json.dumps(value, indent=4, separators=(" ,", " : "))})

@@ -3,7 +3,12 @@
 #include "text/grammar/compiled.h"
 #include "text/grammar/reading.h"
 
-enum { CURRENT, SETTLED, TRIED, RIVAL, CURRENT_AHEAD, RIVAL_AHEAD };
+enum { CURRENT, SETTLED, TRIED, RIVAL, JSON_AHEAD, EITHER_AHEAD };
+
+/* A contest that JSON wins rules out a branch, and so does one whose string lacks a branch of the
+ * JSON's. Any other could recur for every value, each time to the text's end. After this many the
+ * string is taken at once, which is safe since it is allowed wherever the JSON is. */
+enum { PATIENT_CONTESTS = 64 };
 
 static void begin_work(kl_tracker *tracker) {
     if (kl_stacks_are_crowded(tracker->stacks))
@@ -18,6 +23,7 @@ bool kl_tracker_start(kl_tracker *tracker, const keel_grammar *grammar, const ch
     for (const kl_named_schema *each = grammar->last_named; each; each = each->previous) {
         if (strcmp(each->name, name) == 0) root = each->root;
     }
+    tracker->contests = 0;
     begin_work(tracker);
     tracker->sets[CURRENT] = tracker->sets[SETTLED] =
         root ? kl_start_reading(tracker->stacks, root) : KL_NO_STACKS;
@@ -65,12 +71,11 @@ bool kl_tracker_allows_string(const kl_tracker *tracker) {
     return false;
 }
 
-typedef enum reading { AS_JSON, AS_STRING } reading;
-
-static bool try_reading(kl_tracker *tracker, kl_span text, reading how) {
+static bool try_reading(kl_tracker *tracker, kl_span text, kl_reading how) {
     begin_work(tracker);
     KL_FOR_EACH_FRAME (frame, tracker->stacks, tracker->sets[CURRENT]) {
-        if (is_in_bare_string(frame) == (how == AS_STRING)) kl_stacks_add(tracker->stacks, *frame);
+        if (is_in_bare_string(frame) == (how == KL_AS_STRING))
+            kl_stacks_add(tracker->stacks, *frame);
     }
     tracker->sets[TRIED] = kl_stacks_close(tracker->stacks);
     return read_from(tracker, TRIED, text);
@@ -78,18 +83,18 @@ static bool try_reading(kl_tracker *tracker, kl_span text, reading how) {
 
 bool kl_tracker_allows_json(kl_tracker *tracker) {
     for (const char *first = "{[tfn-0123456789"; *first; first++) {
-        if (try_reading(tracker, (kl_span){first, 1}, AS_JSON)) return true;
+        if (try_reading(tracker, (kl_span){first, 1}, KL_AS_JSON)) return true;
     }
     return false;
 }
 
 bool kl_tracker_allows_as_string(kl_tracker *tracker, kl_span value, kl_span closing) {
-    return try_reading(tracker, value, AS_STRING) && read_from(tracker, TRIED, closing);
+    return try_reading(tracker, value, KL_AS_STRING) && read_from(tracker, TRIED, closing);
 }
 
 bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing) {
     /* An empty string has no leaf of its own. */
-    if (!value.length || !try_reading(tracker, value, AS_JSON) ||
+    if (!value.length || !try_reading(tracker, value, KL_AS_JSON) ||
         !read_from(tracker, TRIED, closing))
         return false;
     tracker->sets[CURRENT] = tracker->sets[TRIED];
@@ -101,33 +106,36 @@ void kl_tracker_keep_rival(kl_tracker *tracker, kl_span value, kl_span closing) 
     tracker->sets[RIVAL] = is_string ? tracker->sets[TRIED] : KL_NO_STACKS;
 }
 
-/* The outcome is that of the last place where either reading lets the text end. */
-static bool is_contested(kl_tracker *tracker) {
-    if (is_complete(tracker, CURRENT_AHEAD)) {
-        tracker->rival_leads = false;
-    } else if (is_complete(tracker, RIVAL_AHEAD)) {
-        tracker->rival_leads = true;
-    }
-    return tracker->sets[RIVAL_AHEAD] || (tracker->rival_leads && tracker->sets[CURRENT_AHEAD]);
+static kl_reading take_rival(kl_tracker *tracker) {
+    tracker->sets[CURRENT] = tracker->sets[RIVAL];
+    return KL_AS_STRING;
 }
 
-bool kl_tracker_begin_contest(kl_tracker *tracker) {
-    tracker->sets[CURRENT_AHEAD] = tracker->sets[CURRENT];
-    tracker->sets[RIVAL_AHEAD] = tracker->sets[RIVAL];
-    tracker->rival_leads = false;
-    return tracker->sets[RIVAL] != tracker->sets[CURRENT] && is_contested(tracker);
+kl_reading kl_tracker_begin_contest(kl_tracker *tracker) {
+    kl_set *sets = tracker->sets;
+    begin_work(tracker);
+    KL_FOR_EACH_FRAME (frame, tracker->stacks, sets[CURRENT])
+        kl_stacks_add(tracker->stacks, *frame);
+    KL_FOR_EACH_FRAME (frame, tracker->stacks, sets[RIVAL]) kl_stacks_add(tracker->stacks, *frame);
+    sets[EITHER_AHEAD] = kl_stacks_close(tracker->stacks);
+    sets[JSON_AHEAD] = sets[CURRENT];
+    if (sets[EITHER_AHEAD] == sets[JSON_AHEAD]) return KL_AS_JSON;
+    const bool gives_up =
+        ++tracker->contests > PATIENT_CONTESTS && sets[EITHER_AHEAD] == sets[RIVAL];
+    return gives_up ? take_rival(tracker) : KL_UNDECIDED;
 }
 
-bool kl_tracker_look_ahead(kl_tracker *tracker, kl_span text) {
-    for (const char *byte = text.data; byte < text.data + text.length; byte++) {
-        read_from(tracker, CURRENT_AHEAD, (kl_span){byte, 1});
-        read_from(tracker, RIVAL_AHEAD, (kl_span){byte, 1});
-        if (!is_contested(tracker)) return false;
-    }
-    return true;
+kl_reading kl_tracker_look_ahead(kl_tracker *tracker, char byte) {
+    const bool allows_json = read_from(tracker, JSON_AHEAD, (kl_span){&byte, 1});
+    if (!read_from(tracker, EITHER_AHEAD, (kl_span){&byte, 1})) return KL_AS_JSON;
+    if (!allows_json) return take_rival(tracker);
+    return tracker->sets[EITHER_AHEAD] == tracker->sets[JSON_AHEAD] ? KL_AS_JSON : KL_UNDECIDED;
 }
 
-bool kl_tracker_end_contest(kl_tracker *tracker) {
-    if (tracker->rival_leads) tracker->sets[CURRENT] = tracker->sets[RIVAL];
-    return tracker->rival_leads;
+bool kl_tracker_may_end_ahead(const kl_tracker *tracker) {
+    return is_complete(tracker, EITHER_AHEAD);
+}
+
+kl_reading kl_tracker_look_at_end(kl_tracker *tracker) {
+    return is_complete(tracker, JSON_AHEAD) ? KL_AS_JSON : take_rival(tracker);
 }

@@ -9,7 +9,7 @@
 typedef struct kl_tracker {
     kl_stacks *stacks;
     kl_set sets[6];
-    bool rival_leads; /* where the text could last have ended, only the rival allowed that */
+    int contests; /* since the start */
 } kl_tracker;
 
 /* Goes to the start of the first schema with this "name". False if there is no memory. */
@@ -36,17 +36,19 @@ bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing);
 
 /* ---- A value that is JSON in one branch of the schema and a string in another ---- */
 
-/* At the start of a value: keeps where it leads as a string, the rival of its reading as JSON. Only
- * what follows the value can choose between the two. */
+typedef enum kl_reading { KL_AS_JSON, KL_AS_STRING, KL_UNDECIDED } kl_reading;
+
+/* At the start of a value: keeps where it leads as a string, the rival of its reading as JSON. */
 void kl_tracker_keep_rival(kl_tracker *tracker, kl_span value, kl_span closing);
 
-/* After that value was read as JSON. False if no later text can favour the rival. */
-bool kl_tracker_begin_contest(kl_tracker *tracker);
+/* After that value was read as JSON. While the outcome is undecided, give look_ahead the bytes that
+ * follow, or call look_at_end if the text is over where it may be. JSON wins if both are allowed or
+ * neither is. The tracker stays after the value, in the reading that won. */
+kl_reading kl_tracker_begin_contest(kl_tracker *tracker);
+kl_reading kl_tracker_look_ahead(kl_tracker *tracker, char byte);
+kl_reading kl_tracker_look_at_end(kl_tracker *tracker);
 
-/* Looks at the next bytes without moving. False once no later text can change the outcome. */
-bool kl_tracker_look_ahead(kl_tracker *tracker, kl_span text);
-
-/* True if the rival has won, and the tracker then stands after the string. */
-bool kl_tracker_end_contest(kl_tracker *tracker);
+/* Whether the text may end after the bytes that were looked at, in either reading. */
+bool kl_tracker_may_end_ahead(const kl_tracker *tracker);
 
 #endif

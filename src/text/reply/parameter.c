@@ -108,18 +108,31 @@ void kl_parameter_end(kl_parameter *parameter, kl_span text) {
     parameter->word = json_word_for(parameter, text);
     kl_tracker_keep_rival(parameter->tracker, text, kl_c_span(KL_VALUE_END));
     bool is_tracked = false;
-    parameter->is_json = is_json(parameter, in_json_words(parameter, text), &is_tracked);
-    parameter->is_contested = is_tracked && kl_tracker_begin_contest(parameter->tracker);
-    if (!is_tracked) kl_parameter_pass(parameter, text, true);
+    const bool keeps_type = is_json(parameter, in_json_words(parameter, text), &is_tracked);
+    if (is_tracked) {
+        parameter->reading = kl_tracker_begin_contest(parameter->tracker);
+    } else {
+        parameter->reading = keeps_type ? KL_AS_JSON : KL_AS_STRING;
+        kl_parameter_pass(parameter, text, true);
+    }
 }
 
 bool kl_parameter_is_decided(kl_parameter *parameter, kl_span following) {
-    const kl_span unseen = {following.data + parameter->seen, following.length - parameter->seen};
-    parameter->seen = following.length;
-    return !parameter->is_contested || !kl_tracker_look_ahead(parameter->tracker, unseen);
+    kl_tracker *tracker = parameter->tracker;
+    for (; parameter->reading == KL_UNDECIDED; parameter->seen++) {
+        const char *next = following.data + parameter->seen;
+        const size_t left = following.length - parameter->seen;
+        const kl_match_outcome end =
+            kl_tracker_may_end_ahead(tracker)
+                ? kl_match_pattern("~" KL_FUNCTION_CLOSE, next, left).outcome
+                : KL_MISMATCH;
+        if (!left || end == KL_MAY_MATCH) return false;
+        parameter->reading = end == KL_MATCH ? kl_tracker_look_at_end(tracker)
+                                             : kl_tracker_look_ahead(tracker, *next);
+    }
+    return true;
 }
 
-kl_span kl_parameter_as_json(kl_parameter *parameter, kl_span text) {
-    const bool is_overruled = parameter->is_contested && kl_tracker_end_contest(parameter->tracker);
-    return parameter->is_json && !is_overruled ? in_json_words(parameter, text) : (kl_span){0};
+kl_span kl_parameter_as_json(const kl_parameter *parameter, kl_span text) {
+    return parameter->reading == KL_AS_STRING ? (kl_span){0} : in_json_words(parameter, text);
 }

@@ -13,7 +13,7 @@ typedef struct kl_parameter {
     bool failed;  /* for lack of memory */
 
     /* Once the whole value is known: */
-    bool is_json, is_contested;
+    kl_reading reading;
     const char *word; /* JSON's for one of Python's, or NULL */
     size_t seen;      /* bytes after the value that a contest has looked at */
 } kl_parameter;
@@ -31,7 +31,8 @@ void kl_parameter_end(kl_parameter *parameter, kl_span text);
  * parameter chooses the schema's branch. */
 bool kl_parameter_is_decided(kl_parameter *parameter, kl_span following);
 
-/* Last, the value again. Gives its JSON, or a NULL span if it is a string. */
-kl_span kl_parameter_as_json(kl_parameter *parameter, kl_span text);
+/* Last, the value again. Gives a NULL span if it is a string. Otherwise it gives the JSON, even if
+ * that is undecided, as when the reply was cut. */
+kl_span kl_parameter_as_json(const kl_parameter *parameter, kl_span text);
 
 #endif

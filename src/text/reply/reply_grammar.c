@@ -41,7 +41,7 @@ static json_t *rest_of_marked_call(const keel_reply_format *format) {
         branches = appended(branches, pair(name, arguments_of(format, tool)));
     }
     return json_pack("{s:[s{s:o}so]}", "sequence", xml ? "function=" : "\"name\": \"", "any_of",
-                     branches, xml ? "</function>\n" : "}\n", token(KL_CALL_CLOSE));
+                     branches, xml ? KL_FUNCTION_CLOSE "\n" : "}\n", token(KL_CALL_CLOSE));
 }
 
 static const char *first_character(const keel_reply_format *format) {

@@ -9,6 +9,7 @@
 #define KL_CALL_OPEN "<tool_call>"
 #define KL_CALL_CLOSE "</tool_call>"
 
+#define KL_FUNCTION_CLOSE "</function>"
 #define KL_PARAMETER_OPEN "<parameter="
 #define KL_PARAMETER_CLOSE "</parameter>"
 /* As the grammar has them. A call within a thought may lack the line breaks. */

@@ -198,17 +198,27 @@ static void later_parameters_choose_the_type_of_a_value(void **state) {
     check(format_of(KEEL_TOOLS_XML, KL_THINKING_NONE), scripts, KL_COUNT(scripts));
 }
 
-static void a_value_waits_for_no_parameter_that_cannot_change_it(void **state) {
+static void a_value_waits_for_no_text_that_cannot_change_it(void **state) {
     (void)state;
-    static const char reply[] = "<tool_call>\n<function=edit>\n" VALUE("note", "null");
+    static const script scripts[] = {
+        {"<tool_call>\n<function=edit>\n" VALUE("note", "null"), "[call]edit{\"note\": null"},
+        {"<tool_call>\n<function=find>\n" VALUE("id", "7") "<parameter=row>\nab",
+         "[call]find{\"id\": 7, \"row\": \"ab"},
+        {"<tool_call>\n<function=find>\n" VALUE("id", "7") "<parameter=name>\nab",
+         "[call]find{\"id\": \"7\", \"name\": \"ab"},
+    };
     const keel_reply_format format = format_of(KEEL_TOOLS_XML, KL_THINKING_NONE);
-    keel_error error;
-    transcript out = {0};
-    keel_reply_parser *parser;
-    assert_ok(keel_reply_parser_create(&format, write_down, &out, &parser, &error));
-    assert_ok(keel_reply_parser_push(parser, reply, strlen(reply), &error));
-    assert_string_equal(out.text, "[call]edit{\"note\": null");
-    keel_reply_parser_destroy(parser);
+    for (const script *each = scripts; each < scripts + KL_COUNT(scripts); each++) {
+        keel_error error;
+        transcript out = {0};
+        keel_reply_parser *parser;
+        assert_ok(keel_reply_parser_create(&format, write_down, &out, &parser, &error));
+        assert_ok(keel_reply_parser_push(parser, each->reply, strlen(each->reply), &error));
+        assert_string_equal(out.text, each->pieces);
+        assert_ok(keel_reply_parser_finish(parser, true, &error));
+        assert_string_equal(out.text, each->pieces);
+        keel_reply_parser_destroy(parser);
+    }
 }
 
 static void llama_calls(void **state) {
@@ -264,6 +274,8 @@ static void a_call_in_a_thought_counts_only_if_whole_and_last(void **state) {
     };
     static const script xml[] = {
         {"hm\n\n" XML_CALL("f", VALUE("a", "1")) "\n</think>", "[think]hm[call]f{\"a\": 1}[end]"},
+        {XML_CALL("find", VALUE("id", "7") "\n" VALUE("row", "a")),
+         "[call]find{\"id\": 7, \"row\": \"a\"}[end]"},
         {"<tool_call>\n<function=f>\n</think>", "[think]<tool_call>\n<function=f>"},
         {"<tool_call>\n<function=f>\n<parameter=a>\nx</think>" XML_CALL("f", VALUE("a", "1")),
          "[think]<tool_call>\n<function=f>\n<parameter=a>\nx[call]f{\"a\": 1}[end]"},
@@ -348,7 +360,7 @@ int main(void) {
         cmocka_unit_test(xml_values_keep_their_text_and_get_their_type),
         cmocka_unit_test(pythons_words_are_json_unless_the_schema_singles_them_out),
         cmocka_unit_test(later_parameters_choose_the_type_of_a_value),
-        cmocka_unit_test(a_value_waits_for_no_parameter_that_cannot_change_it),
+        cmocka_unit_test(a_value_waits_for_no_text_that_cannot_change_it),
         cmocka_unit_test(llama_calls),
         cmocka_unit_test(beside_a_format_a_llama_call_must_follow_its_schema),
         cmocka_unit_test(thoughts),
