@@ -45,7 +45,9 @@ bool line_editor_open(line_editor *lines) {
     el_set(lines->editor, EL_PROMPT, prompt_text);
     el_set(lines->editor, EL_EDITOR, "emacs");
     el_set(lines->editor, EL_SIGNAL, 1);
-    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt}, NULL);
+    /* A write that waits for a slow terminal must go on, and not fail. */
+    const struct sigaction on_interrupt = {.sa_handler = note_interrupt, .sa_flags = SA_RESTART};
+    sigaction(SIGINT, &on_interrupt, NULL);
     return true;
 }
 

@@ -6,6 +6,7 @@ import pty
 import re
 import select
 import shutil
+import time
 
 import pytest
 from program import CONTEXT, TEMPLATE, TIMEOUT, VOCABULARY, keel, write_scripted_model
@@ -140,7 +141,10 @@ def test_run_says_what_a_model_lacks(build, tmp_path):
 
 
 def converse(build, arguments, steps):
-    """Runs keel on a terminal. Each step types keys and gives what is shown up to its pattern."""
+    """Runs keel on a terminal. Each step types keys and gives what is shown up to its pattern.
+
+    A step with no pattern lets keel run on for a moment.
+    """
     process, terminal = pty.fork()
     if not process:
         os.execv(build / "keel", ["keel", *map(str, arguments)])
@@ -148,6 +152,8 @@ def converse(build, arguments, steps):
     with os.fdopen(terminal, "r+b", buffering=0) as screen:
         for keys, pattern in steps:
             screen.write(keys.encode())
+            if not pattern:
+                time.sleep(0.2)
             text = b""
             while not re.search(pattern.encode(), text, re.DOTALL):
                 assert select.select([screen], [], [], TIMEOUT)[0], text
@@ -179,14 +185,23 @@ def test_a_conversation(build, scripted):
 
 
 @pytest.mark.filterwarnings("ignore:.*use of forkpty")
-def test_ctrl_c_stops_only_the_reply(build, tmp_path):
+@pytest.mark.parametrize("before", [[], [("\x13", "")]], ids=["flowing", "held_by_ctrl_s"])
+def test_ctrl_c_stops_only_the_reply(build, tmp_path, before):
     model = write_scripted_model(tmp_path)
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps({**config, "max_position_embeddings": 100_000}))
-    steps = [("", ">>> "), ("z\n", "zzz"), ("\x03", REPLIED), ("a\n", REPLIED)]
-    _, _, stopped, following = converse(build, ["run", model, "--raw", GREEDY], steps)
+    steps = [("", ">>> "), ("z\n", "zzz"), *before, ("\x03", REPLIED), ("a\n", REPLIED)]
+    *_, stopped, following = converse(build, ["run", model, "--raw", GREEDY], steps)
     assert "was cut" not in stopped
     assert "go END!x" in following
+
+
+@pytest.mark.filterwarnings("ignore:.*use of forkpty")
+def test_ctrl_c_at_the_prompt_starts_the_line_over(build, scripted):
+    typed = [("hi\n", REPLIED), ("/clear\n", PROMPTED), ("unwanted", "unwanted"), ("", "")]
+    steps = [("", ">>> "), *typed, ("\x03", PROMPTED), ("hi\n", REPLIED)]
+    _, first, *_, second = converse(build, ["run", scripted, GREEDY], steps)
+    assert tokens_in(second) == tokens_in(first)
 
 
 def test_tokenize(build, scripted, tmp_path):
