@@ -34,7 +34,7 @@ def with_one_slot(build, scratch, waits_first):
     changed, count = re.subn(WAIT_AND_WRITE, order, source.replace(NEXT_SLOT, ""), flags=re.DOTALL)
     assert count == 1
     mutant = Mutant("one slot", QUEUE, source, changed, Path(__file__).name)
-    return build_mutant(mutant, Build(build, {"keel", "keel_faulty"}), scratch)
+    return build_mutant(mutant, Build(build, set(mutant.targets)), scratch)
 
 
 @pytest.fixture(scope="module")

@@ -177,7 +177,7 @@ kl_set kl_read_whole_token(kl_stacks *stacks, kl_set set, kl_read_token token) {
     kl_set after_text = token.text.length ? set : KL_NO_STACKS;
     for (size_t i = 0; i < token.text.length && after_text; i++)
         after_text = kl_read_byte(stacks, after_text, (uint8_t)token.text.data[i]);
-    KL_FOR_EACH_FRAME (frame, stacks, after_text) kl_stacks_add(stacks, *frame);
+    kl_stacks_add_set(stacks, after_text);
     KL_FOR_EACH_FRAME (frame, stacks, set) {
         if (has_kind(frame, KL_NODE_TOKEN) && frame->node->token == token.id)
             finish(stacks, frame->below);

@@ -72,6 +72,10 @@ void kl_stacks_add(kl_stacks *stacks, kl_frame frame) {
     if (!stacks->exhausted) stacks->new_frames[stacks->new_count++] = frame;
 }
 
+void kl_stacks_add_set(kl_stacks *stacks, kl_set set) {
+    KL_FOR_EACH_FRAME (frame, stacks, set) kl_stacks_add(stacks, *frame);
+}
+
 static int compare_tops(const kl_frame *first, const kl_frame *second) {
     return memcmp(first, second, KEY_BYTES);
 }
@@ -101,7 +105,7 @@ static kl_set merge_below(kl_stacks *stacks, const kl_frame *frames, uint32_t co
     if (!kl_stacks_enter(stacks)) return KL_NO_STACKS;
     const uint32_t first = stacks->new_count;
     for (uint32_t i = same - 1; i < count && !stacks->exhausted; i++) {
-        KL_FOR_EACH_FRAME (frame, stacks, (kl_set)frames[i].below) kl_stacks_add(stacks, *frame);
+        kl_stacks_add_set(stacks, (kl_set)frames[i].below);
     }
     const kl_set merged = close_from(stacks, first);
     kl_stacks_leave(stacks);

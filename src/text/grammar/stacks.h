@@ -70,6 +70,7 @@ static inline bool kl_set_is_complete(const kl_stacks *stacks, kl_set set) {
 
 /* A set is made by adding frames in any order, and then closing it. */
 void kl_stacks_add(kl_stacks *stacks, kl_frame frame);
+void kl_stacks_add_set(kl_stacks *stacks, kl_set set);
 kl_set kl_stacks_close(kl_stacks *stacks);
 
 /* The set of one frame. This may come while another set is being made. */

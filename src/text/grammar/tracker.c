@@ -3,7 +3,7 @@
 #include "text/grammar/compiled.h"
 #include "text/grammar/reading.h"
 
-enum { CURRENT, SETTLED, TRIED, RIVAL, JSON_AHEAD, EITHER_AHEAD };
+enum { CURRENT, SETTLED, TRIED, BEFORE_JSON, RIVAL, JSON_AHEAD, EITHER_AHEAD };
 
 /* A contest that JSON wins rules out a branch, and so does one whose string lacks a branch of the
  * JSON's. Any other could recur for every value, each time to the text's end. After this many the
@@ -71,9 +71,9 @@ bool kl_tracker_allows_string(const kl_tracker *tracker) {
     return false;
 }
 
-static bool try_reading(kl_tracker *tracker, kl_span text, kl_reading how) {
+static bool try_reading(kl_tracker *tracker, size_t from, kl_span text, kl_reading how) {
     begin_work(tracker);
-    KL_FOR_EACH_FRAME (frame, tracker->stacks, tracker->sets[CURRENT]) {
+    KL_FOR_EACH_FRAME (frame, tracker->stacks, tracker->sets[from]) {
         if (is_in_bare_string(frame) == (how == KL_AS_STRING))
             kl_stacks_add(tracker->stacks, *frame);
     }
@@ -83,27 +83,27 @@ static bool try_reading(kl_tracker *tracker, kl_span text, kl_reading how) {
 
 bool kl_tracker_allows_json(kl_tracker *tracker) {
     for (const char *first = "{[tfn-0123456789"; *first; first++) {
-        if (try_reading(tracker, (kl_span){first, 1}, KL_AS_JSON)) return true;
+        if (try_reading(tracker, CURRENT, (kl_span){first, 1}, KL_AS_JSON)) return true;
     }
     return false;
 }
 
+static bool try_value(kl_tracker *tracker, size_t from, kl_span value, kl_span closing,
+                      kl_reading how) {
+    /* An empty string has no leaf of its own. */
+    return value.length && try_reading(tracker, from, value, how) &&
+           read_from(tracker, TRIED, closing);
+}
+
 bool kl_tracker_allows_as_string(kl_tracker *tracker, kl_span value, kl_span closing) {
-    return try_reading(tracker, value, KL_AS_STRING) && read_from(tracker, TRIED, closing);
+    return try_value(tracker, CURRENT, value, closing, KL_AS_STRING);
 }
 
 bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing) {
-    /* An empty string has no leaf of its own. */
-    if (!value.length || !try_reading(tracker, value, KL_AS_JSON) ||
-        !read_from(tracker, TRIED, closing))
-        return false;
+    if (!try_value(tracker, CURRENT, value, closing, KL_AS_JSON)) return false;
+    tracker->sets[BEFORE_JSON] = tracker->sets[CURRENT];
     tracker->sets[CURRENT] = tracker->sets[TRIED];
     return true;
-}
-
-void kl_tracker_keep_rival(kl_tracker *tracker, kl_span value, kl_span closing) {
-    const bool is_string = value.length && kl_tracker_allows_as_string(tracker, value, closing);
-    tracker->sets[RIVAL] = is_string ? tracker->sets[TRIED] : KL_NO_STACKS;
 }
 
 static kl_reading take_rival(kl_tracker *tracker) {
@@ -111,12 +111,13 @@ static kl_reading take_rival(kl_tracker *tracker) {
     return KL_AS_STRING;
 }
 
-kl_reading kl_tracker_begin_contest(kl_tracker *tracker) {
+kl_reading kl_tracker_begin_contest(kl_tracker *tracker, kl_span value, kl_span closing) {
+    if (!try_value(tracker, BEFORE_JSON, value, closing, KL_AS_STRING)) return KL_AS_JSON;
     kl_set *sets = tracker->sets;
+    sets[RIVAL] = sets[TRIED];
     begin_work(tracker);
-    KL_FOR_EACH_FRAME (frame, tracker->stacks, sets[CURRENT])
-        kl_stacks_add(tracker->stacks, *frame);
-    KL_FOR_EACH_FRAME (frame, tracker->stacks, sets[RIVAL]) kl_stacks_add(tracker->stacks, *frame);
+    kl_stacks_add_set(tracker->stacks, sets[CURRENT]);
+    kl_stacks_add_set(tracker->stacks, sets[RIVAL]);
     sets[EITHER_AHEAD] = kl_stacks_close(tracker->stacks);
     sets[JSON_AHEAD] = sets[CURRENT];
     if (sets[EITHER_AHEAD] == sets[JSON_AHEAD]) return KL_AS_JSON;

@@ -8,7 +8,7 @@
 /* It starts as zeros. */
 typedef struct kl_tracker {
     kl_stacks *stacks;
-    kl_set sets[6];
+    kl_set sets[7];
     int contests; /* since the start */
 } kl_tracker;
 
@@ -38,13 +38,11 @@ bool kl_tracker_try_json(kl_tracker *tracker, kl_span value, kl_span closing);
 
 typedef enum kl_reading { KL_AS_JSON, KL_AS_STRING, KL_UNDECIDED } kl_reading;
 
-/* At the start of a value: keeps where it leads as a string, the rival of its reading as JSON. */
-void kl_tracker_keep_rival(kl_tracker *tracker, kl_span value, kl_span closing);
-
-/* After that value was read as JSON. While the outcome is undecided, give look_ahead the bytes that
- * follow, or call look_at_end if the text is over where it may be. JSON wins if both are allowed or
- * neither is. The tracker stays after the value, in the reading that won. */
-kl_reading kl_tracker_begin_contest(kl_tracker *tracker);
+/* After kl_tracker_try_json has read a value, tries its text as a string, the rival reading. While
+ * the outcome is undecided, give look_ahead the bytes that follow, or call look_at_end if the text
+ * is over where it may be. JSON wins if both are allowed or neither is. The tracker stays after the
+ * value, in the reading that won. */
+kl_reading kl_tracker_begin_contest(kl_tracker *tracker, kl_span value, kl_span closing);
 kl_reading kl_tracker_look_ahead(kl_tracker *tracker, char byte);
 kl_reading kl_tracker_look_at_end(kl_tracker *tracker);
 

@@ -106,11 +106,11 @@ static kl_span in_json_words(const kl_parameter *parameter, kl_span text) {
 
 void kl_parameter_end(kl_parameter *parameter, kl_span text) {
     parameter->word = json_word_for(parameter, text);
-    kl_tracker_keep_rival(parameter->tracker, text, kl_c_span(KL_VALUE_END));
     bool is_tracked = false;
     const bool keeps_type = is_json(parameter, in_json_words(parameter, text), &is_tracked);
     if (is_tracked) {
-        parameter->reading = kl_tracker_begin_contest(parameter->tracker);
+        parameter->reading =
+            kl_tracker_begin_contest(parameter->tracker, text, kl_c_span(KL_VALUE_END));
     } else {
         parameter->reading = keeps_type ? KL_AS_JSON : KL_AS_STRING;
         kl_parameter_pass(parameter, text, true);
@@ -122,10 +122,9 @@ bool kl_parameter_is_decided(kl_parameter *parameter, kl_span following) {
     for (; parameter->reading == KL_UNDECIDED; parameter->seen++) {
         const char *next = following.data + parameter->seen;
         const size_t left = following.length - parameter->seen;
-        const kl_match_outcome end =
-            kl_tracker_may_end_ahead(tracker)
-                ? kl_match_pattern("~" KL_FUNCTION_CLOSE, next, left).outcome
-                : KL_MISMATCH;
+        const kl_match_outcome end = kl_tracker_may_end_ahead(tracker)
+                                         ? kl_match_pattern(KL_PARAMETERS_END, next, left).outcome
+                                         : KL_MISMATCH;
         if (!left || end == KL_MAY_MATCH) return false;
         parameter->reading = end == KL_MATCH ? kl_tracker_look_at_end(tracker)
                                              : kl_tracker_look_ahead(tracker, *next);

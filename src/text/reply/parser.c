@@ -207,7 +207,7 @@ static bool drop_cut_markup(keel_reply_parser *self) {
 
 static bool read_between_parameters(keel_reply_parser *self) {
     const kl_match next = match_at(self, 0, "~" KL_PARAMETER_OPEN "@>"),
-                   end = match_at(self, 0, "~" KL_FUNCTION_CLOSE);
+                   end = match_at(self, 0, KL_PARAMETERS_END);
     if (next.outcome == KL_MATCH && (next.length < left(self) || self->finished)) {
         const char *name = rest(self) + next.name_start;
         give_arguments(self, self->depth++ ? ", \"" : "\"");

@@ -59,6 +59,9 @@ typedef struct kl_match {
  * reaches to the pattern's next character. No match is longer than a few hundred bytes. */
 kl_match kl_match_pattern(const char *pattern, const char *text, size_t length);
 
+/* The pattern of what follows an XML call's last parameter. */
+#define KL_PARAMETERS_END "~" KL_FUNCTION_CLOSE
+
 typedef struct kl_call_syntax {
     const char *headers[3]; /* patterns of all that comes before the arguments; ended by NULL */
     const char *ending;     /* and of what comes after them */
