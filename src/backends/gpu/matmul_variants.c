@@ -10,11 +10,23 @@
 #define WIDE(type, chunk, rows)                                                                    \
     VARIANT(wide, floats, type, 1 << KL_##type, KL_WIDE, chunk, rows, (rows) / 8)
 #define NARROW_QUANTIZED(family, chunk, groups)                                                    \
-    VARIANT(narrow, quantized, family, KL_##family##_TYPES, KL_NARROW, chunk, groups, groups)
+    VARIANT(narrow, quantized, family, KL_##family##_TYPES, KL_NARROW, chunk, groups,              \
+            groups){"narrow_quantized",                                                            \
+                    "relay_" #family "_" #chunk "_" #groups,                                       \
+                    KL_RELAY,                                                                      \
+                    KL_##family##_TYPES,                                                           \
+                    chunk,                                                                         \
+                    groups,                                                                        \
+                    0},
 #define WIDE_QUANTIZED(family, chunk, rows)                                                        \
     VARIANT(wide, quantized, family, KL_##family##_TYPES, KL_WIDE, chunk, rows, (rows) / 8)
-#define DIRECT(chunk, strips)                                                                      \
-    {"direct_floats", "direct_" #chunk "_" #strips, KL_DIRECT, 1 << KL_BF16, chunk, 8, strips},
+#define NARROW_DIRECT(groups)                                                                      \
+    {"narrow_direct", "narrow_direct_" #groups, KL_NARROW_DIRECT, 1 << KL_BF16, 0, groups, 0},
+#define DIRECT(chunk, strips, halves)                                                              \
+    {"direct_floats", "direct_" #chunk "_" #strips "_" #halves,                                    \
+     KL_DIRECT,       1 << KL_BF16,                                                                \
+     chunk,           8 * halves,                                                                  \
+     strips},
 
 /* clang-format off */
 static const kl_matmul_variant HOPPER_VARIANTS[] = {
@@ -23,6 +35,7 @@ static const kl_matmul_variant HOPPER_VARIANTS[] = {
     KL_HOPPER_WIDE_FLOAT_MATMULS(WIDE)
     KL_FOR_EACH_FAMILY(KL_HOPPER_WIDE_QUANTIZED_MATMULS, WIDE_QUANTIZED)
     KL_DIRECT_MATMULS(DIRECT)
+    KL_NARROW_DIRECT_MATMULS(NARROW_DIRECT)
     {"direct_heads", "direct_heads", KL_DIRECT_HEADS, 1 << KL_BF16, 64, 8,
      2 * KL_DIRECT_HEAD / KL_GPU_STRIP},
     {0}};

@@ -4,7 +4,7 @@
 
 enum {
     FLOAT_STRIPS = 5,
-    QUANTIZED_STRIPS = 10,
+    QUANTIZED_STRIPS = 12,
     MMA_QUANTIZED_STRIPS = 8, /* of which two stages fit */
     LONG_CHAIN = 4096,        /* inputs */
     LONG_CHUNK = 512,
@@ -12,16 +12,18 @@ enum {
     THIRD_RING = 72 * KL_KIB  /* and for two */
 };
 
+enum { DIRECT_BYTES = 110 * KL_KIB };
+
 /* The longest chunk up to `chunk` that divides the inputs. A quantized type has no choice. */
 static const kl_matmul_variant *find_narrow(const kl_matmul_arguments *matmul, kl_kernel_set set,
-                                            int32_t chunk, int32_t groups) {
+                                            int32_t chunk, int32_t groups, kl_matmul_kind kind) {
     const kl_dtype dtype = kl_first_type(matmul);
     const kl_matmul_variant *best = NULL;
     for (const kl_matmul_variant *variant = kl_matmul_variants(set); variant->name; variant++) {
-        if (variant->kind != KL_NARROW || !kl_variant_takes(variant, &matmul->weights) ||
+        if (variant->kind != kind || !kl_variant_takes(variant, &matmul->weights) ||
             variant->groups != groups)
             continue;
-        if (kl_dtype_is_quantized(dtype)) return variant;
+        if (kl_dtype_is_quantized(dtype) || kind == KL_NARROW_DIRECT) return variant;
         if (variant->chunk > chunk || matmul->inputs % variant->chunk) continue;
         if (!best || variant->chunk > best->chunk) best = variant;
     }
@@ -98,52 +100,84 @@ static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int
     const int32_t usual_chunk = tiling.strips > 3 || warp_groups > 1 ? 128 : 256;
     const int32_t chunk = how == IN_WAVES || how == GATHERED ? LONG_CHUNK : usual_chunk;
     kl_matmul_choice choice = {
-        .variant = find_narrow(matmul, set, chunk, warp_groups),
+        .variant = find_narrow(matmul, set, chunk, warp_groups, KL_NARROW),
         .tiling = tiling,
-        .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3),
+        .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 2 + !!matmul->norm.squares),
     };
+    const int32_t ring_bytes = float_ring_bytes(matmul, &tiling, how, block_bytes);
+    if (set == KL_HOPPER_KERNELS && kl_first_type(matmul) == KL_BF16 &&
+        block_bytes <= DIRECT_BYTES && tiling.strips <= 4 && !matmul->experts.tiles) {
+        choice.variant = find_narrow(matmul, set, 0, tiling.groups, KL_NARROW_DIRECT);
+        choice.threads = 32 * (6 + !!matmul->norm.squares);
+        const int32_t input_bytes =
+            32 * tiling.strips + 2 * tiling.groups * KL_MIN(matmul->rows, 8);
+        int32_t longest = 1024;
+        while (longest > 128 &&
+               (matmul->inputs % longest ||
+                longest * input_bytes * KL_MIN(3, matmul->inputs / longest) > ring_bytes))
+            longest /= 2;
+        choice.tiling.chunk = longest;
+    }
     const int32_t most_blocks = (how == HALVED || how == IN_WAVES ? 2 : 1) * multiprocessors;
-    kl_fill_in_launch(&choice, matmul, set, most_blocks,
-                      float_ring_bytes(matmul, &tiling, how, block_bytes));
+    kl_fill_in_launch(&choice, matmul, set, most_blocks, ring_bytes);
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
     return choice;
 }
 
 /* ---- Quantized types ---- */
 
-/* A relay takes its weights slowly, and leaves the room for the next matmul's ring. The longest
- * chains' rings are only large enough to keep three of their blocks off one multiprocessor. */
+/* A relay takes its weights slowly, and leaves the room for the next matmul's ring. */
 static int32_t quantized_ring_bytes(const kl_matmul_arguments *matmul,
-                                    const kl_matmul_tiling *tiling, bool is_long_chain) {
-    if (tiling->groups == KL_NARROW_GROUPS) return KL_WHOLE_RING - 24 * KL_KIB;
+                                    const kl_matmul_tiling *tiling) {
     if (tiling->relays == 1) return 140 * KL_KIB;
-    if (is_long_chain) return (matmul->inputs > LONG_CHAIN ? 84 : 66) * KL_KIB;
-    if (tiling->groups > 1) return 88 * KL_KIB;
-    return (matmul->rows > 1 ? 56 : 44) * KL_KIB;
+    if (tiling->groups == KL_NARROW_GROUPS) return 140 * KL_KIB;
+    if (matmul->rows > 8 * 2) return 110 * KL_KIB;
+    if (matmul->rows > 4) return 90 * KL_KIB;
+    return (matmul->rows == 1 ? 46 : tiling->relays == 4 ? 72 : 56) * KL_KIB;
 }
 
 /* Here the warps' instructions count as much as the bytes, so a multiprocessor has about a dozen at
  * work. */
 static kl_matmul_choice choose_for_quantized(const kl_matmul_arguments *matmul, int32_t groups,
                                              kl_kernel_set set, int32_t multiprocessors) {
-    kl_matmul_tiling tiling = {
-        .groups = groups <= 2 ? groups : KL_NARROW_GROUPS, .cluster_across = 1, .cluster_down = 1};
-    const int32_t down = kl_row_tiles(matmul, tiling.groups),
-                  all_strips = matmul->outputs / KL_GPU_STRIP * down;
-    const bool is_long_chain = groups == 1 && all_strips <= 2 * multiprocessors;
+    const int32_t across = matmul->outputs / KL_GPU_STRIP;
+    const bool has_few_chains =
+        across * kl_row_tiles(matmul, KL_NARROW_GROUPS) <= 2 * multiprocessors;
+    const bool stays_low = groups <= KL_NARROW_GROUPS && has_few_chains && !matmul->experts.tiles;
+    kl_matmul_tiling tiling = {.groups = groups <= 2 ? groups
+                                         : stays_low ? 2
+                                                     : KL_NARROW_GROUPS,
+                               .cluster_across = 1,
+                               .cluster_down = 1};
+    const int32_t down = kl_row_tiles(matmul, tiling.groups), all_strips = across * down;
     const int32_t most_strips = set == KL_MMA_KERNELS ? MMA_QUANTIZED_STRIPS : QUANTIZED_STRIPS;
     const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * most_strips);
-    tiling.strips = is_long_chain ? 1 : KL_CEIL_DIV(all_strips, multiprocessors * passes);
-    tiling.relays = tiling.strips == 1 ? 4 : tiling.strips <= 3 ? 3 : tiling.strips <= 5 ? 2 : 1;
+    tiling.strips = KL_CEIL_DIV(all_strips, multiprocessors * passes);
+    const bool is_halved =
+        (tiling.strips == 2 && matmul->rows <= 4 && matmul->inputs <= LONG_CHAIN) ||
+        (tiling.strips == 3 && matmul->rows > 1 && groups <= 2);
+    tiling.relays = tiling.strips <= 2 && groups == 1       ? 4
+                    : tiling.strips == 1                    ? 4
+                    : tiling.strips <= (groups > 2 ? 4 : 3) ? 3
+                    : tiling.strips <= 5                    ? 2
+                                                            : 1;
+    if (is_halved) {
+        tiling.strips--;
+        if (tiling.strips == 2) tiling.relays = 2;
+    }
     tiling.band = matmul->experts.tiles ? 1 : down;
-    const int32_t warp_groups = tiling.groups == 2 && tiling.strips == 2 ? 1 : tiling.groups;
+    const int32_t warp_groups =
+        tiling.groups == 2 && tiling.strips <= 2 && !is_halved && tiling.strips * tiling.relays <= 6
+            ? 1
+            : tiling.groups;
     const int32_t chains = tiling.strips * tiling.groups / warp_groups;
-    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, 0, warp_groups),
-                               .tiling = tiling,
-                               .threads = 32 * (chains * tiling.relays + 3)};
-    const int32_t ring_bytes = quantized_ring_bytes(matmul, &tiling, is_long_chain);
-    kl_fill_in_launch(&choice, matmul, set, is_long_chain ? 2 * multiprocessors : multiprocessors,
-                      ring_bytes);
+    kl_matmul_choice choice = {
+        .variant =
+            find_narrow(matmul, set, 0, warp_groups, tiling.relays > 1 ? KL_RELAY : KL_NARROW),
+        .tiling = tiling,
+        .threads = 32 * (chains * tiling.relays + 2 + !!matmul->norm.squares)};
+    kl_fill_in_launch(&choice, matmul, set, is_halved ? 2 * multiprocessors : multiprocessors,
+                      quantized_ring_bytes(matmul, &tiling));
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
     return choice;
 }

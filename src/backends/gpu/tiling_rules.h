@@ -23,8 +23,8 @@ static inline int32_t kl_row_tiles(const kl_matmul_arguments *matmul, int32_t gr
 
 static inline int32_t kl_tile_count(const kl_matmul_arguments *matmul,
                                     const kl_matmul_tiling *tiling) {
-    return KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips) *
-           kl_row_tiles(matmul, tiling->groups);
+    return KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips * tiling->cluster_across) *
+           tiling->cluster_across * kl_row_tiles(matmul, tiling->groups);
 }
 
 /* Completes a choice that has its variant and the shape of its tiles. Every block gets the same
