@@ -8,7 +8,8 @@
 enum {
     MAX_STAGES = 32,
     MAILBOX_BYTES = 512,  /* the sums of a strip and a group */
-    OVERREAD_BYTES = 768, /* three strips of one step's half, past the last stage */
+    OVERREAD_BYTES = 768, /* by the warps of a narrow direct kernel that have no strip */
+    NARROW_OUTPUTS = 96,  /* for a multiprocessor, whose two tiles of rows still take one pass */
     LEAST_HEADS_ROWS = 100,
     PREFETCH_BYTES = 4 << 20,
     LARGE_MATRIX_BYTES = 32 << 20
@@ -31,7 +32,8 @@ static void describe_stage(kl_matmul_tiling *tiling, const kl_matmul_arguments *
 }
 
 /* Whether L2 should hold the weights as long as anything else, for the tiles that read them again.
- * In a short prompt those run together, and the room is better left to the activations. */
+ * In a short prompt, or a large batch with a large matrix, those run together, and the room is
+ * better left to the activations. */
 static bool keeps_weights(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling) {
     if (matmul->experts.tiles) return tiling->groups > KL_NARROW_GROUPS;
     if (matmul->rows > 256) return matmul->rows > 1024;
@@ -72,7 +74,7 @@ kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, kl_kernel_s
     const bool has_experts = matmul->experts.tiles;
     const int32_t groups = has_experts ? matmul->experts.most_groups : KL_CEIL_DIV(matmul->rows, 8);
     const bool stays_narrow = kl_dtype_is_quantized(kl_first_type(matmul)) && !has_experts &&
-                              matmul->outputs <= 48 * multiprocessors * 2;
+                              matmul->outputs <= NARROW_OUTPUTS * multiprocessors;
     if (groups <= (stays_narrow ? KL_MOST_NARROW_ROWS / 8 : KL_NARROW_GROUPS))
         return kl_choose_narrow(matmul, groups, set, multiprocessors);
     return kl_choose_wide(matmul, set, multiprocessors,

@@ -5,6 +5,7 @@
 #include "backends/gpu/kernel_set.h"
 #include "backends/gpu/kernels/arguments.h"
 
+/* docs/gpu.md describes these. The narrow ones come first. */
 typedef enum kl_matmul_kind {
     KL_NARROW,
     KL_RELAY,
@@ -18,7 +19,7 @@ typedef struct kl_matmul_variant {
     const char *file, *name; /* within its set */
     kl_matmul_kind kind;
     uint32_t types; /* a bit for each kl_dtype */
-    int32_t chunk;
+    int32_t chunk;  /* 0 for any multiple of KL_GPU_PADDING */
     int32_t groups; /* of 8 rows, for one warp or warpgroup */
     int32_t strips; /* of a direct one's tile */
 } kl_matmul_variant;

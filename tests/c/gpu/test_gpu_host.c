@@ -10,7 +10,13 @@
 #include "support/testing.h"
 #include "support/tiny_model.h"
 
-enum { SHARED_LIMIT = 227 * 1024, MULTIPROCESSORS = 132, MAX_COPIES = 8, LONGEST = 40000 };
+enum {
+    SHARED_LIMIT = 227 * 1024,
+    MULTIPROCESSORS = 132,
+    NAMED_BARRIERS = 15,
+    MAX_COPIES = 8,
+    LONGEST = 40000
+};
 
 /* ---- The driver ---- */
 
@@ -262,10 +268,12 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
                                         .dtype = (int32_t)dtype}},
                              .part_count = 1};
         sizes.out.data = test_random(&seed) % 3 ? &result : NULL; /* otherwise SwiGLU follows */
+        sizes.norm.squares = test_random(&seed) % 2 ? &result : NULL;
         const kl_kernel_set set = i < 20000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
         const kl_matmul_choice choice = kl_choose_matmul(
             &sizes, set, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
         assert_true(kl_variant_takes(choice.variant, &sizes.weights));
+        assert_false(kl_variant_is_tall(choice.variant) && sizes.out.data);
         assert_int_equal(sizes.inputs % choice.tiling.chunk, 0);
         assert_in_range(choice.shared_bytes, 1,
                         set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
@@ -282,6 +290,10 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
         assert_in_range(choice.tiling.across * choice.tiling.cluster_across, across,
                         across + spare);
         if (!kl_variant_is_narrow(choice.variant)) continue;
+        if (choice.tiling.relays > 1)
+            assert_in_range(choice.tiling.strips * choice.tiling.groups / choice.variant->groups *
+                                choice.tiling.relays,
+                            2, NAMED_BARRIERS);
         assert_int_equal(choice.tiling.band, row_tiles);
         assert_int_equal(choice.blocks % row_tiles, 0); /* so that a block keeps its rows */
     }

@@ -173,11 +173,21 @@ static void test_every_kernel_was_launched(void **state) {
     assert_int_equal(report_unlaunched_kernels(), 0);
 }
 
+/* Its splits go through memory, where a NaN must not look like a split that has yet to arrive. */
+static void check_later_lone_row(runner *run) {
+    size_t count;
+    free(runner_logits(run, (int32_t[]){2 * KL_SPLIT_KEYS}, 1, 1, &count));
+    float *logits = runner_logits(run, (int32_t[]){1}, 1, 1, &count);
+    for (size_t i = 0; i < count; i++) assert_true(isnan(logits[i]));
+    free(logits);
+}
+
 /* One multiprocessor gets the tiles of a long prompt. */
 static void check_planted_nan(int32_t head_size, int32_t multiprocessors) {
     enum { PLANTED = 21, LENGTH = 123 };
     tiny_model shape = tiny_model_default();
     shape.head_size = head_size;
+    shape.context = 400;
     shape.tied = false;
     shape.nan_token = shape.vocabulary - 1;
     fixture_model model = fixture_model_open(&shape);
@@ -187,10 +197,11 @@ static void check_planted_nan(int32_t head_size, int32_t multiprocessors) {
         runner run = runner_create(&model, (runner_options){.on_gpu = on_gpu,
                                                             .numerics = numerics,
                                                             .multiprocessors = multiprocessors,
-                                                            .pages = 8});
+                                                            .pages = 25});
         run.planted_position = PLANTED;
         run.planted_token = shape.nan_token;
         logits[on_gpu] = runner_logits(&run, (int32_t[]){LENGTH}, 1, 1, &count);
+        check_later_lone_row(&run);
         runner_destroy(&run);
     }
     const size_t sound = (size_t)PLANTED * (size_t)shape.vocabulary;

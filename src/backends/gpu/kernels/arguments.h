@@ -186,7 +186,8 @@ typedef struct kl_matmul_tiling {
     int32_t band;          /* row tiles that are finished together, to stay in L2 */
     int32_t relays;        /* narrow: warps that take turns at one chain */
     /* Not narrow: the blocks of a cluster take this many neighbouring tiles each way, 1 or 2, and
-     * load what they have in common once. Each divides the number of tiles that way. */
+     * load what they have in common once. Only a direct kernel's last cluster across may have a
+     * tile to spare. */
     int32_t cluster_across, cluster_down;
 } kl_matmul_tiling;
 
@@ -250,7 +251,7 @@ typedef struct kl_attention_arguments {
     float amplitude, score_scale;
     int32_t heads, kv_heads, head_size, padded_head, page_size;
     uint16_t *cache; /* this layer's */
-    float *partials; /* [split][heads][padded_head + 4]: values, exponent, weight */
+    float *partials; /* for each split and head, padded_head + 4: values, exponent, weight */
 
     kl_gpu_buffer out; /* unless `staged` is set */
 

@@ -37,7 +37,9 @@
 #define KL_NARROW_DIRECT_MATMULS(X) X(1) X(2) X(4)
 
 /* Likewise. X(inputs in a stage, strips of a tile, multiples of 64 rows for a warpgroup) */
-#define KL_DIRECT_MATMULS(X) X(128, 3, 1) X(128, 4, 1) X(128, 6, 1) X(64, 6, 1) X(64, 8, 1) X(64, 10, 1) X(64, 12, 1) X(64, 16, 1) X(64, 10, 2)
+#define KL_DIRECT_MATMULS(X)                                                                       \
+    X(128, 3, 1) X(128, 4, 1) X(128, 6, 1)                                                         \
+    X(64, 6, 1) X(64, 8, 1) X(64, 10, 1) X(64, 12, 1) X(64, 16, 1) X(64, 10, 2)
 
 #define KL_HOPPER_WIDE_QUANTIZED_MATMULS(X, family)                                                \
     X(family, 128, 48) X(family, 128, 64) X(family, 128, 96) X(family, 128, 128)                   \

@@ -3,7 +3,7 @@
 #include "backends/gpu/kernels/hopper/direct_matmul.cuh"
 
 // Finishes a few strips at a time, with the loads for the next few in flight. `s` counts from the
-// tile's first strip.
+// tile's first strip. ONLY_SWIGLU saves the registers of the other uses.
 template <int STRIPS, bool ONLY_SWIGLU>
 struct DirectEpilogue : WarpRows {
     static constexpr int PIECE = STRIPS <= 6 ? STRIPS : 2;

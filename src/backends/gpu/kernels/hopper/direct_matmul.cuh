@@ -173,5 +173,4 @@ DEVICE void direct_matmul(const kl_matmul_arguments &p, Locate locate, Begin beg
         for (Tiles<true> tiles(p); tiles.next();)
             run_direct_tile<CHUNK, STRIPS, HALVES>(tiles, ring, warp, norm_is_ready, begin);
     }
-    if (blocks > 1) sync_cluster(); // the others may still signal this block's barriers
 }

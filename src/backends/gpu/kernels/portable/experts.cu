@@ -151,8 +151,10 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) combine(const kl_combine_arguments p) {
     const int row = KL_BLOCK_X, column = KL_COLUMN, used = p.routing.used;
     const float gain = p.result.gain ? p.result.gain[column] : 1.0F;
     const int slots = p.routing.rows[row].role == KL_ROW_PADDING ? 0 : used;
-    const int32_t *places = p.routing.places + row * used;
-    const float *weights = p.routing.routes.data + (size_t)row * p.routing.routes.stride + used;
+    /* Volatile, because L1 may still hold an earlier layer's. */
+    const volatile int32_t *places = p.routing.places + row * used;
+    const volatile float *weights =
+        p.routing.routes.data + (size_t)row * p.routing.routes.stride + used;
     int early_places[EARLY_SLOTS];
     float early_weights[EARLY_SLOTS], results[EARLY_SLOTS], sum = 0;
     FOR_UNROLLED (int slot = 0; slot < EARLY_SLOTS; slot++) {
