@@ -44,11 +44,8 @@ struct Ring {
     DEVICE void wait_until_filled() const {
         barrier_wait(filled(), phase);
     }
-    DEVICE void wait_until_drained() const {
-        barrier_wait(drained(), phase ^ 1);
-    }
     DEVICE void begin_fill(int bytes) const {
-        wait_until_drained();
+        barrier_wait(drained(), phase ^ 1);
         expect_bytes(filled(), bytes);
     }
     // For a stage that was read or patched by ordinary accesses, which the refill could overtake
