@@ -178,15 +178,15 @@ static void allocate_attention_scratch(gpu_backend *self, const kl_gpu_packing *
     const kl_attention_shape *shape = &self->plan->attention;
     const keel_runtime_info *info = &self->backend.info;
     const size_t heads = (size_t)shape->heads, head = (size_t)kl_gpu_padded_head(shape->head_size);
-    const size_t spans = (size_t)info->max_num_seqs + (size_t)packing->busy_spans;
+    const size_t partial_bytes =
+        (size_t)packing->partial_capacity * heads * (head + 4) * sizeof(float);
     kl_gpu_launcher *launcher = &self->launcher;
-    launcher->partials = kl_gpu_allocate(&self->memory, (size_t)packing->partial_capacity * heads *
-                                                            (head + 4) * sizeof(float));
-    if (self->program.numerics == KL_PORTABLE) return;
+    launcher->partials = kl_gpu_allocate(&self->memory, partial_bytes);
+    if (self->program.numerics == KL_PORTABLE || !launcher->partials) return;
+    self->gpu->driver->fill(self->gpu, launcher->partials, (uint8_t)KL_GPU_UNSAVED, partial_bytes);
     launcher->narrow_queries =
         kl_gpu_allocate(&self->memory, (size_t)KL_ROUND_UP(info->max_num_batched_tokens, 8) *
                                            heads * head * sizeof(uint16_t));
-    launcher->arrivals = kl_gpu_allocate_zeroed(&self->memory, spans * heads * sizeof(uint32_t));
 }
 
 static keel_status load_model(gpu_backend *self, kl_numerics numerics, keel_error *error) {

@@ -7,7 +7,9 @@
 
 enum {
     MAX_STAGES = 32,
-    MAILBOX_BYTES = 512, /* the sums of a strip and a group */
+    MAILBOX_BYTES = 512,  /* the sums of a strip and a group */
+    OVERREAD_BYTES = 768, /* by the warps of a narrow direct kernel that have no strip */
+    NARROW_OUTPUTS = 96,  /* for a multiprocessor, whose two tiles of rows still take one pass */
     LEAST_HEADS_ROWS = 100,
     PREFETCH_BYTES = 4 << 20,
     LARGE_MATRIX_BYTES = 32 << 20
@@ -30,10 +32,12 @@ static void describe_stage(kl_matmul_tiling *tiling, const kl_matmul_arguments *
 }
 
 /* Whether L2 should hold the weights as long as anything else, for the tiles that read them again.
- * In a short prompt those run together, and the room is better left to the activations. */
+ * In a short prompt, or a large batch with a large matrix, those run together, and the room is
+ * better left to the activations. */
 static bool keeps_weights(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling) {
     if (matmul->experts.tiles) return tiling->groups > KL_NARROW_GROUPS;
     if (matmul->rows > 256) return matmul->rows > 1024;
+    if (matmul->rows > 128 && matmul->weights.expert_bytes > LARGE_MATRIX_BYTES) return false;
     return kl_row_tiles(matmul, tiling->groups) > 1 || matmul->rows > 8 * KL_NARROW_GROUPS;
 }
 
@@ -41,7 +45,7 @@ void kl_fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matm
                        kl_kernel_set set, int32_t most_blocks, int32_t ring_bytes) {
     assert(choice->variant); /* variants.h has one for every type */
     kl_matmul_tiling *tiling = &choice->tiling;
-    describe_stage(tiling, matmul, choice->variant->chunk);
+    describe_stage(tiling, matmul, choice->variant->chunk ? choice->variant->chunk : tiling->chunk);
     const int32_t cluster = tiling->cluster_across * tiling->cluster_down;
     const int32_t tiles = kl_tile_count(matmul, tiling), passes = KL_CEIL_DIV(tiles, most_blocks);
     const int32_t stage_bytes = tiling->strips * tiling->strip_bytes +
@@ -51,24 +55,26 @@ void kl_fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matm
     if (set == KL_MMA_KERNELS)
         ring_bytes = KL_MIN(ring_bytes, KL_MMA_SHARED_BYTES - KL_GPU_RING_HEADER - mailboxes);
     const int32_t usable = KL_MIN(passes * (matmul->inputs / tiling->chunk), MAX_STAGES);
-    tiling->stages = KL_MAX(KL_MIN(ring_bytes / stage_bytes, usable), KL_MAX(tiling->relays, 2));
+    tiling->stages = KL_MAX(KL_MIN(KL_MAX(ring_bytes / stage_bytes, 2), usable), tiling->relays);
     choice->blocks =
         matmul->experts.tiles ? KL_MIN(tiles, most_blocks) : KL_CEIL_DIV(tiles, passes);
     choice->blocks = KL_ROUND_UP(choice->blocks, cluster);
     tiling->across =
-        KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips) / tiling->cluster_across;
+        KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips * tiling->cluster_across);
     tiling->down = matmul->experts.tiles
                        ? matmul->experts.count
                        : kl_row_tiles(matmul, tiling->groups) / tiling->cluster_down;
     tiling->keeps_weights = keeps_weights(matmul, tiling);
     choice->shared_bytes = KL_GPU_RING_HEADER + tiling->stages * stage_bytes + mailboxes;
+    if (choice->variant->kind == KL_NARROW_DIRECT) choice->shared_bytes += OVERREAD_BYTES;
 }
 
 kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, kl_kernel_set set,
                                   int32_t multiprocessors) {
     const bool has_experts = matmul->experts.tiles;
     const int32_t groups = has_experts ? matmul->experts.most_groups : KL_CEIL_DIV(matmul->rows, 8);
-    const bool stays_narrow = kl_dtype_is_quantized(kl_first_type(matmul)) && !has_experts;
+    const bool stays_narrow = kl_dtype_is_quantized(kl_first_type(matmul)) && !has_experts &&
+                              matmul->outputs <= NARROW_OUTPUTS * multiprocessors;
     if (groups <= (stays_narrow ? KL_MOST_NARROW_ROWS / 8 : KL_NARROW_GROUPS))
         return kl_choose_narrow(matmul, groups, set, multiprocessors);
     return kl_choose_wide(matmul, set, multiprocessors,
@@ -99,7 +105,7 @@ kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,
                                       const kl_matmul_choice *choice) {
     const kl_matmul_tiling *tiling = &choice->tiling;
     const bool is_slow_relay = tiling->relays > 1 && (tiling->strips == 1 || tiling->groups > 1);
-    if (choice->variant->kind != KL_NARROW || is_slow_relay) return (kl_matmul_prefetch){0};
+    if (!kl_variant_is_narrow(choice->variant) || is_slow_relay) return (kl_matmul_prefetch){0};
     const kl_gpu_weights *weights = &matmul->weights;
     const int32_t stride = weights->parts[0].strip_bytes;
     const int32_t held = tiling->stages * (tiling->header_bytes[0] + tiling->code_bytes[0]);

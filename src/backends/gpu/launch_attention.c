@@ -88,7 +88,6 @@ kl_attention_arguments kl_gpu_attention_for(const kl_gpu_launcher *launcher,
     p.cache = launcher->cache + (size_t)task->cache_layer * launcher->layer_values;
     p.narrow_queries = launcher->narrow_queries;
     p.partials = launcher->partials;
-    p.arrivals = launcher->arrivals;
     return p;
 }
 

@@ -21,7 +21,6 @@ struct kl_gpu_launcher {
     int32_t page_size, vocabulary;
     uint16_t *narrow_queries;
     float *partials;
-    uint32_t *arrivals;
     kl_sample *samples;
 
     /* If set, this is called after each task's launches, whose kernels `launched` then names. */

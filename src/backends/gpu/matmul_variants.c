@@ -3,26 +3,34 @@
 #include "backends/gpu/kernels/variants.h"
 #include "base/sizes.h"
 
-#define VARIANT(kind, file, type, types, KIND, chunk, height, groups)                              \
-    {#kind "_" #file, #kind "_" #type "_" #chunk "_" #height, KIND, types, chunk, groups, 0},
-#define NARROW(type, chunk, groups)                                                                \
-    VARIANT(narrow, floats, type, 1 << KL_##type, KL_NARROW, chunk, groups, groups)
-#define WIDE(type, chunk, rows)                                                                    \
-    VARIANT(wide, floats, type, 1 << KL_##type, KL_WIDE, chunk, rows, (rows) / 8)
-#define NARROW_QUANTIZED(family, chunk, groups)                                                    \
-    VARIANT(narrow, quantized, family, KL_##family##_TYPES, KL_NARROW, chunk, groups, groups)
-#define WIDE_QUANTIZED(family, chunk, rows)                                                        \
-    VARIANT(wide, quantized, family, KL_##family##_TYPES, KL_WIDE, chunk, rows, (rows) / 8)
-#define DIRECT(chunk, strips)                                                                      \
-    {"direct_floats", "direct_" #chunk "_" #strips, KL_DIRECT, 1 << KL_BF16, chunk, 8, strips},
-
 /* clang-format off */
+#define NARROW(type, chunk, groups)                                                                \
+    {"narrow_floats", "narrow_" #type "_" #chunk "_" #groups,                                      \
+     KL_NARROW, 1 << KL_##type, chunk, groups, 0},
+#define NARROW_QUANTIZED(family, chunk, groups)                                                    \
+    {"narrow_quantized", "narrow_" #family "_" #chunk "_" #groups,                                 \
+     KL_NARROW, KL_##family##_TYPES, chunk, groups, 0},                                            \
+    {"narrow_quantized", "relay_" #family "_" #chunk "_" #groups,                                  \
+     KL_RELAY, KL_##family##_TYPES, chunk, groups, 0},
+#define NARROW_DIRECT(groups)                                                                      \
+    {"narrow_direct", "narrow_direct_" #groups, KL_NARROW_DIRECT, 1 << KL_BF16, 0, groups, 0},
+#define WIDE(type, chunk, rows)                                                                    \
+    {"wide_floats", "wide_" #type "_" #chunk "_" #rows,                                            \
+     KL_WIDE, 1 << KL_##type, chunk, (rows) / 8, 0},
+#define WIDE_QUANTIZED(family, chunk, rows)                                                        \
+    {"wide_quantized", "wide_" #family "_" #chunk "_" #rows,                                       \
+     KL_WIDE, KL_##family##_TYPES, chunk, (rows) / 8, 0},
+#define DIRECT(chunk, strips, halves)                                                              \
+    {"direct_floats", "direct_" #chunk "_" #strips "_" #halves,                                    \
+     KL_DIRECT, 1 << KL_BF16, chunk, 8 * (halves), strips},
+
 static const kl_matmul_variant HOPPER_VARIANTS[] = {
     KL_HOPPER_NARROW_FLOAT_MATMULS(NARROW)
     KL_FOR_EACH_FAMILY(KL_NARROW_QUANTIZED_MATMULS, NARROW_QUANTIZED)
     KL_HOPPER_WIDE_FLOAT_MATMULS(WIDE)
     KL_FOR_EACH_FAMILY(KL_HOPPER_WIDE_QUANTIZED_MATMULS, WIDE_QUANTIZED)
     KL_DIRECT_MATMULS(DIRECT)
+    KL_NARROW_DIRECT_MATMULS(NARROW_DIRECT)
     {"direct_heads", "direct_heads", KL_DIRECT_HEADS, 1 << KL_BF16, 64, 8,
      2 * KL_DIRECT_HEAD / KL_GPU_STRIP},
     {0}};

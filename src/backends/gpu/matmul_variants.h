@@ -5,13 +5,21 @@
 #include "backends/gpu/kernel_set.h"
 #include "backends/gpu/kernels/arguments.h"
 
-typedef enum kl_matmul_kind { KL_NARROW, KL_WIDE, KL_DIRECT, KL_DIRECT_HEADS } kl_matmul_kind;
+/* docs/gpu.md describes these. The narrow ones come first. */
+typedef enum kl_matmul_kind {
+    KL_NARROW,
+    KL_RELAY,
+    KL_NARROW_DIRECT,
+    KL_WIDE,
+    KL_DIRECT,
+    KL_DIRECT_HEADS
+} kl_matmul_kind;
 
 typedef struct kl_matmul_variant {
     const char *file, *name; /* within its set */
     kl_matmul_kind kind;
     uint32_t types; /* a bit for each kl_dtype */
-    int32_t chunk;
+    int32_t chunk;  /* 0 for any multiple of KL_GPU_PADDING */
     int32_t groups; /* of 8 rows, for one warp or warpgroup */
     int32_t strips; /* of a direct one's tile */
 } kl_matmul_variant;
@@ -24,8 +32,18 @@ const kl_matmul_variant *kl_matmul_variants(kl_kernel_set set);
 /* Of the quantized families, only the smallest that will do takes the weights. */
 bool kl_variant_takes(const kl_matmul_variant *variant, const kl_gpu_weights *weights);
 
+static inline bool kl_variant_is_narrow(const kl_matmul_variant *variant) {
+    return variant->kind < KL_WIDE;
+}
+
+/* Such a one has registers only for SwiGLU's epilogue. */
+static inline bool kl_variant_is_tall(const kl_matmul_variant *variant) {
+    return variant->kind == KL_DIRECT && variant->groups > 8;
+}
+
 static inline bool kl_variant_is_direct(const kl_matmul_variant *variant) {
-    return variant->kind == KL_DIRECT || variant->kind == KL_DIRECT_HEADS;
+    return variant->kind == KL_NARROW_DIRECT || variant->kind == KL_DIRECT ||
+           variant->kind == KL_DIRECT_HEADS;
 }
 
 #endif

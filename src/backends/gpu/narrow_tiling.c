@@ -4,28 +4,36 @@
 
 enum {
     FLOAT_STRIPS = 5,
-    QUANTIZED_STRIPS = 10,
+    QUANTIZED_STRIPS = 12,
     MMA_QUANTIZED_STRIPS = 8, /* of which two stages fit */
     LONG_CHAIN = 4096,        /* inputs */
+    DIRECT_STRIPS = 4,
+    MOST_RELAYS = 4,
     LONG_CHUNK = 512,
+    LONGEST_CHUNK = 1024,
     HALF_RING = 110 * KL_KIB, /* leaves room for another block */
     THIRD_RING = 72 * KL_KIB  /* and for two */
 };
 
-/* The longest chunk up to `chunk` that divides the inputs. A quantized type has no choice. */
+/* With the longest chunk up to `chunk` that divides the inputs, where there is a choice. */
 static const kl_matmul_variant *find_narrow(const kl_matmul_arguments *matmul, kl_kernel_set set,
-                                            int32_t chunk, int32_t groups) {
+                                            int32_t chunk, int32_t groups, kl_matmul_kind kind) {
     const kl_dtype dtype = kl_first_type(matmul);
     const kl_matmul_variant *best = NULL;
     for (const kl_matmul_variant *variant = kl_matmul_variants(set); variant->name; variant++) {
-        if (variant->kind != KL_NARROW || !kl_variant_takes(variant, &matmul->weights) ||
+        if (variant->kind != kind || !kl_variant_takes(variant, &matmul->weights) ||
             variant->groups != groups)
             continue;
-        if (kl_dtype_is_quantized(dtype)) return variant;
+        if (kl_dtype_is_quantized(dtype) || kind == KL_NARROW_DIRECT) return variant;
         if (variant->chunk > chunk || matmul->inputs % variant->chunk) continue;
         if (!best || variant->chunk > best->chunk) best = variant;
     }
     return best;
+}
+
+/* Two warps feed, and one finishes the norm. */
+static int32_t threads_for(const kl_matmul_arguments *matmul, int32_t chain_warps) {
+    return 32 * (chain_warps + (matmul->norm.squares ? 3 : 2));
 }
 
 /* ---- Floats ---- */
@@ -72,6 +80,26 @@ static int32_t float_ring_bytes(const kl_matmul_arguments *matmul, const kl_matm
                                       : HALF_RING;
 }
 
+/* wgmma pays where a block waits for its chains and not for the memory. */
+static bool suits_direct(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
+                         int64_t block_bytes, int32_t multiprocessors) {
+    if (kl_first_type(matmul) != KL_BF16 || matmul->experts.tiles || tiling->strips > DIRECT_STRIPS)
+        return false;
+    return block_bytes <= HALF_RING || matmul->outputs <= KL_GPU_STRIP * multiprocessors;
+}
+
+/* The chains pause after each stage, so it is the longest of which the ring holds three, or all. */
+static int32_t direct_chunk(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
+                            int32_t ring_bytes) {
+    const int32_t input_bytes =
+        2 * (KL_GPU_STRIP * tiling->strips + tiling->groups * KL_MIN(matmul->rows, 8));
+    int32_t chunk = LONGEST_CHUNK;
+    while (chunk > KL_GPU_PADDING &&
+           (matmul->inputs % chunk || KL_MIN(3 * chunk, matmul->inputs) * input_bytes > ring_bytes))
+        chunk -= KL_GPU_PADDING;
+    return chunk;
+}
+
 /* These only have to stream the weights. */
 static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int32_t groups,
                                           kl_kernel_set set, int32_t multiprocessors) {
@@ -94,56 +122,84 @@ static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int
         tiling.strips = KL_CEIL_DIV(tiling.strips, 2);
     }
     tiling.band = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling.groups);
-    const int32_t warp_groups = tiling.groups == KL_NARROW_GROUPS && tiling.strips > 1 ? 2 : 1;
-    const int32_t usual_chunk = tiling.strips > 3 || warp_groups > 1 ? 128 : 256;
-    const int32_t chunk = how == IN_WAVES || how == GATHERED ? LONG_CHUNK : usual_chunk;
-    kl_matmul_choice choice = {
-        .variant = find_narrow(matmul, set, chunk, warp_groups),
-        .tiling = tiling,
-        .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3),
-    };
+    const int32_t ring_bytes = float_ring_bytes(matmul, &tiling, how, block_bytes);
+    kl_matmul_choice choice = {.tiling = tiling};
+    if (set == KL_HOPPER_KERNELS && suits_direct(matmul, &tiling, block_bytes, multiprocessors)) {
+        choice.variant = find_narrow(matmul, set, 0, tiling.groups, KL_NARROW_DIRECT);
+        choice.threads = threads_for(matmul, DIRECT_STRIPS);
+        choice.tiling.chunk = direct_chunk(matmul, &tiling, ring_bytes);
+    } else {
+        const int32_t warp_groups = tiling.groups == KL_NARROW_GROUPS && tiling.strips > 1 ? 2 : 1;
+        const int32_t usual_chunk = tiling.strips > 3 || warp_groups > 1 ? 128 : 256;
+        const int32_t chunk = how == IN_WAVES || how == GATHERED ? LONG_CHUNK : usual_chunk;
+        choice.variant = find_narrow(matmul, set, chunk, warp_groups, KL_NARROW);
+        choice.threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3);
+    }
     const int32_t most_blocks = (how == HALVED || how == IN_WAVES ? 2 : 1) * multiprocessors;
-    kl_fill_in_launch(&choice, matmul, set, most_blocks,
-                      float_ring_bytes(matmul, &tiling, how, block_bytes));
+    kl_fill_in_launch(&choice, matmul, set, most_blocks, ring_bytes);
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
     return choice;
 }
 
 /* ---- Quantized types ---- */
 
-/* A relay takes its weights slowly, and leaves the room for the next matmul's ring. The longest
- * chains' rings are only large enough to keep three of their blocks off one multiprocessor. */
+/* A relay takes its weights slowly, and leaves the room for the next matmul's ring. */
 static int32_t quantized_ring_bytes(const kl_matmul_arguments *matmul,
-                                    const kl_matmul_tiling *tiling, bool is_long_chain) {
-    if (tiling->groups == KL_NARROW_GROUPS) return KL_WHOLE_RING - 24 * KL_KIB;
-    if (tiling->relays == 1) return 140 * KL_KIB;
-    if (is_long_chain) return (matmul->inputs > LONG_CHAIN ? 84 : 66) * KL_KIB;
-    if (tiling->groups > 1) return 88 * KL_KIB;
-    return (matmul->rows > 1 ? 56 : 44) * KL_KIB;
+                                    const kl_matmul_tiling *tiling) {
+    if (tiling->relays == 1 || tiling->groups == KL_NARROW_GROUPS) return 140 * KL_KIB;
+    if (matmul->rows > 16) return HALF_RING;
+    if (matmul->rows > 4) return 90 * KL_KIB;
+    if (matmul->rows == 1) return 46 * KL_KIB;
+    return tiling->relays == MOST_RELAYS ? THIRD_RING : 56 * KL_KIB;
+}
+
+/* A matrix with few outputs gets two low tiles instead of a tall one, which makes more chains. */
+static int32_t quantized_groups(const kl_matmul_arguments *matmul, int32_t groups,
+                                int32_t multiprocessors) {
+    const bool has_few_outputs =
+        !matmul->experts.tiles && matmul->outputs <= 2 * KL_GPU_STRIP * multiprocessors;
+    if (groups <= 2) return groups;
+    return groups <= KL_NARROW_GROUPS && has_few_outputs ? 2 : KL_NARROW_GROUPS;
+}
+
+static int32_t relays_for(int32_t strips, int32_t groups) {
+    if (strips == 1 || (strips == 2 && groups == 1)) return MOST_RELAYS;
+    if (strips <= (groups > 2 ? 4 : 3)) return 3;
+    return strips <= 5 ? 2 : 1;
+}
+
+/* A relay's warps fill the registers. The matmuls around attention, which has few rows to work on,
+ * gain from smaller blocks beside which it can start. */
+static bool gains_from_smaller_blocks(const kl_matmul_arguments *matmul, int32_t strips,
+                                      int32_t groups) {
+    if (strips == 2) return matmul->rows <= 4 && matmul->inputs <= LONG_CHAIN;
+    return strips == 3 && matmul->rows > 1 && groups <= 2;
 }
 
 /* Here the warps' instructions count as much as the bytes, so a multiprocessor has about a dozen at
  * work. */
 static kl_matmul_choice choose_for_quantized(const kl_matmul_arguments *matmul, int32_t groups,
                                              kl_kernel_set set, int32_t multiprocessors) {
-    kl_matmul_tiling tiling = {
-        .groups = groups <= 2 ? groups : KL_NARROW_GROUPS, .cluster_across = 1, .cluster_down = 1};
+    kl_matmul_tiling tiling = {.groups = quantized_groups(matmul, groups, multiprocessors),
+                               .cluster_across = 1,
+                               .cluster_down = 1};
     const int32_t down = kl_row_tiles(matmul, tiling.groups),
                   all_strips = matmul->outputs / KL_GPU_STRIP * down;
-    const bool is_long_chain = groups == 1 && all_strips <= 2 * multiprocessors;
     const int32_t most_strips = set == KL_MMA_KERNELS ? MMA_QUANTIZED_STRIPS : QUANTIZED_STRIPS;
     const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * most_strips);
-    tiling.strips = is_long_chain ? 1 : KL_CEIL_DIV(all_strips, multiprocessors * passes);
-    tiling.relays = tiling.strips == 1 ? 4 : tiling.strips <= 3 ? 3 : tiling.strips <= 5 ? 2 : 1;
+    const int32_t even_strips = KL_CEIL_DIV(all_strips, multiprocessors * passes);
+    const bool is_smaller = gains_from_smaller_blocks(matmul, even_strips, groups);
+    tiling.strips = even_strips - is_smaller;
+    tiling.relays = is_smaller && tiling.strips == 2 ? 2 : relays_for(tiling.strips, groups);
     tiling.band = matmul->experts.tiles ? 1 : down;
-    const int32_t warp_groups = tiling.groups == 2 && tiling.strips == 2 ? 1 : tiling.groups;
+    const int32_t warp_groups = tiling.groups == 2 && even_strips <= 2 ? 1 : tiling.groups;
     const int32_t chains = tiling.strips * tiling.groups / warp_groups;
-    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, 0, warp_groups),
+    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, 0, warp_groups,
+                                                      tiling.relays > 1 ? KL_RELAY : KL_NARROW),
                                .tiling = tiling,
-                               .threads = 32 * (chains * tiling.relays + 3)};
-    const int32_t ring_bytes = quantized_ring_bytes(matmul, &tiling, is_long_chain);
-    kl_fill_in_launch(&choice, matmul, set, is_long_chain ? 2 * multiprocessors : multiprocessors,
-                      ring_bytes);
+                               .threads = threads_for(matmul, chains * tiling.relays)};
+    kl_fill_in_launch(&choice, matmul, set, (1 + is_smaller) * multiprocessors,
+                      quantized_ring_bytes(matmul, &tiling));
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
     return choice;
 }

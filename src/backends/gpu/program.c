@@ -73,6 +73,7 @@ static void allocate_shared_buffers(kl_lowering *state) {
         kl_gpu_allocate_zeroed(state->memory, most_values / KL_SQUARES_GROUP * sizeof(float));
     state->program->inverse_rms =
         kl_gpu_allocate_zeroed(state->memory, (rows + KL_GPU_WIDEST_TILE) * sizeof(float));
+    state->program->norm_counters = kl_gpu_allocate_zeroed(state->memory, 2 * sizeof(uint32_t));
     state->frequencies = kl_gpu_upload_vector(state->memory, plan->rotary.frequencies,
                                               KL_COUNT(plan->rotary.frequencies));
 }

@@ -60,6 +60,7 @@ typedef struct kl_gpu_program {
     int32_t first_head_task;      /* the tasks from here on run once for each readout */
     kl_gpu_buffer logits, hidden; /* by readout; neither is blocked */
     float *inverse_rms;
+    uint32_t *norm_counters;
 
     /* With experts. */
     kl_gpu_routing routing;

@@ -4,6 +4,8 @@
 
 #include "base/sizes.h"
 
+enum { MANY_SPANS = 12 }; /* of a row, which can spare one */
+
 typedef struct offsets {
     size_t rows, segments, spans, query_tiles, pages;
 } offsets;
@@ -134,6 +136,24 @@ static int32_t splits_of(const kl_gpu_row *row) {
     return row->role == KL_ROW_ALONE ? row->position / KL_SPLIT_KEYS + 1 : 0;
 }
 
+/* The spans take the splits in turn, so that these are ready in about the order of their folding.
+ * If there are many of both, the last span only folds, while the others work. */
+static void deal_splits(kl_gpu_span *spans, int32_t count, const kl_gpu_row *rows, int32_t row,
+                        int32_t first_partial) {
+    const int32_t splits = splits_of(&rows[row]);
+    const int32_t takers = count - (splits > KL_GPU_FOLDED_SPLITS && count > MANY_SPANS);
+    for (int32_t i = 0; i < count; i++) {
+        spans[i] = (kl_gpu_span){.row = row,
+                                 .position = rows[row].position,
+                                 .first_page = rows[row].first_page,
+                                 .first_split = i,
+                                 .split_count = i < takers ? KL_CEIL_DIV(splits - i, takers) : 0,
+                                 .split_step = takers,
+                                 .first_partial = first_partial,
+                                 .folds = i && i + 1 == count};
+    }
+}
+
 /* Cuts any row that is longer than an even share of the work. An exact division into `spare` shares
  * and one more span for each row's remainder fill `spans` at most. */
 static void pack_spans(kl_gpu_span *spans, int32_t span_count, const kl_gpu_packing *packing,
@@ -148,12 +168,7 @@ static void pack_spans(kl_gpu_span *spans, int32_t span_count, const kl_gpu_pack
         const int32_t splits = splits_of(&rows[row]);
         int32_t count = KL_CEIL_DIV(splits, share);
         if (count > 1 && saved + splits > packing->partial_capacity) count = 1;
-        for (int32_t i = 0; i < count; i++) {
-            const int32_t first = splits * i / count, end = splits * (i + 1) / count;
-            spans[used + i] = (kl_gpu_span){
-                row,  rows[row].position, rows[row].first_page, first, end - first, used, count,
-                saved};
-        }
+        deal_splits(spans + used, count, rows, row, saved);
         used += count;
         if (count > 1) saved += splits;
     }

@@ -23,12 +23,13 @@ static inline int32_t kl_row_tiles(const kl_matmul_arguments *matmul, int32_t gr
 
 static inline int32_t kl_tile_count(const kl_matmul_arguments *matmul,
                                     const kl_matmul_tiling *tiling) {
-    return KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips) *
-           kl_row_tiles(matmul, tiling->groups);
+    return KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips * tiling->cluster_across) *
+           tiling->cluster_across * kl_row_tiles(matmul, tiling->groups);
 }
 
-/* Completes a choice that has its variant and the shape of its tiles. Every block gets the same
- * number of tiles, and as many stages as fit and can be used. */
+/* Completes a choice that has its variant, the shape of its tiles and, if the variant leaves that
+ * open, its chunk. Every block gets the same number of tiles, and as many stages as fit and can be
+ * used. */
 void kl_fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matmul,
                        kl_kernel_set set, int32_t most_blocks, int32_t ring_bytes);
 

@@ -26,14 +26,19 @@ static int32_t usable_multiprocessors(const kl_matmul_tiling *tiling, int32_t mu
     return (cluster == 4 ? multiprocessors * 10 / 11 : multiprocessors) / cluster * cluster;
 }
 
-static bool clusters_fit(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
-                         int32_t multiprocessors) {
-    return KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips) % tiling->cluster_across ==
-               0 &&
-           (matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling->groups)) %
-                   tiling->cluster_down ==
-               0 &&
-           usable_multiprocessors(tiling, multiprocessors) > 0;
+/* A direct kernel can fill its last cluster with a tile past the outputs. */
+static bool clusters_fit(const kl_matmul_arguments *matmul, const kl_matmul_variant *variant,
+                         const kl_matmul_tiling *tiling, int32_t multiprocessors) {
+    const int32_t across = KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips);
+    const int32_t down = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling->groups);
+    return (variant->kind == KL_DIRECT || across % tiling->cluster_across == 0) &&
+           down % tiling->cluster_down == 0 && usable_multiprocessors(tiling, multiprocessors) > 0;
+}
+
+/* A direct kernel multiplies from two stages at once, and needs as many on their way. */
+static bool is_starved(const kl_matmul_variant *variant, const kl_matmul_tiling *tiling) {
+    const int32_t values = variant->chunk * (KL_GPU_STRIP * tiling->strips + 8 * tiling->groups);
+    return kl_variant_is_direct(variant) && 4 * 2 * values > KL_WHOLE_RING;
 }
 
 static int32_t passes_of(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
@@ -98,12 +103,15 @@ kl_matmul_choice kl_choose_wide(const kl_matmul_arguments *matmul, kl_kernel_set
     double least_cycles = INFINITY;
     for (const kl_matmul_variant *variant = kl_matmul_variants(set); variant->name; variant++) {
         if (!(kinds >> variant->kind & 1) || !kl_variant_takes(variant, &matmul->weights) ||
+            (kl_variant_is_tall(variant) && matmul->out.data) ||
             variant->groups < matmul->experts.most_groups) {
             continue;
         }
         for (int32_t shape = 0; shape < shapes; shape++) {
             const kl_matmul_tiling tiling = tiling_of(variant, shape, matmul->inputs);
-            if (!clusters_fit(matmul, &tiling, multiprocessors)) continue;
+            if (!clusters_fit(matmul, variant, &tiling, multiprocessors) ||
+                is_starved(variant, &tiling))
+                continue;
             const double cycles = wide_cycles(matmul, variant, &tiling, multiprocessors);
             if (cycles >= least_cycles) continue;
             least_cycles = cycles;
@@ -112,8 +120,6 @@ kl_matmul_choice kl_choose_wide(const kl_matmul_arguments *matmul, kl_kernel_set
         }
     }
     if (!best.variant) return best;
-    if (kl_variant_is_direct(best.variant) && best.variant->strips <= KL_DIRECT_LIGHT_STRIPS)
-        best.threads = 64 + 128 * best.tiling.groups / best.variant->groups;
     kl_fill_in_launch(&best, matmul, set, usable_multiprocessors(&best.tiling, multiprocessors),
                       KL_WHOLE_RING);
     return best;

@@ -10,7 +10,13 @@
 #include "support/testing.h"
 #include "support/tiny_model.h"
 
-enum { SHARED_LIMIT = 227 * 1024, MULTIPROCESSORS = 132, MAX_COPIES = 8 };
+enum {
+    SHARED_LIMIT = 227 * 1024,
+    MULTIPROCESSORS = 132,
+    NAMED_BARRIERS = 15,
+    MAX_COPIES = 8,
+    LONGEST = 40000
+};
 
 /* ---- The driver ---- */
 
@@ -250,6 +256,7 @@ static void test_queued_steps_keep_their_inputs(void **state) {
 static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
     (void)state;
     uint64_t seed = 1;
+    float result;
     for (int i = 0; i < 40000; i++) {
         const kl_dtype dtype = (kl_dtype)(i % KL_DTYPE_COUNT);
         kl_matmul_arguments sizes = {.outputs =
@@ -260,52 +267,76 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
             (kl_gpu_weights){.parts = {{.strip_bytes = kl_hopper_strip_bytes(dtype, sizes.inputs),
                                         .dtype = (int32_t)dtype}},
                              .part_count = 1};
+        sizes.out.data = test_random(&seed) % 3 ? &result : NULL; /* otherwise SwiGLU follows */
+        sizes.norm.squares = test_random(&seed) % 2 ? &result : NULL;
         const kl_kernel_set set = i < 20000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
         const kl_matmul_choice choice = kl_choose_matmul(
             &sizes, set, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
         assert_true(kl_variant_takes(choice.variant, &sizes.weights));
+        assert_false(kl_variant_is_tall(choice.variant) && sizes.out.data);
         assert_int_equal(sizes.inputs % choice.tiling.chunk, 0);
         assert_in_range(choice.shared_bytes, 1,
                         set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
         assert_true(set == KL_HOPPER_KERNELS ||
                     choice.tiling.cluster_across * choice.tiling.cluster_down == 1);
-        assert_in_range(choice.tiling.stages, 2, 32);
+        assert_in_range(choice.tiling.stages, KL_MIN(sizes.inputs / choice.tiling.chunk, 2), 32);
+        assert_true(choice.tiling.relays <= choice.tiling.stages);
+        assert_int_equal(choice.tiling.relays > 1, choice.variant->kind == KL_RELAY);
         assert_in_range(choice.threads, 96, 512);
         const int32_t row_tiles = KL_CEIL_DIV(sizes.rows, 8 * choice.tiling.groups);
         assert_int_equal(choice.tiling.down * choice.tiling.cluster_down, row_tiles);
-        assert_int_equal(choice.tiling.across * choice.tiling.cluster_across,
-                         KL_CEIL_DIV(sizes.outputs, KL_GPU_STRIP * choice.tiling.strips));
-        if (choice.variant->kind != KL_NARROW) continue;
+        const int32_t across = KL_CEIL_DIV(sizes.outputs, KL_GPU_STRIP * choice.tiling.strips);
+        const int32_t spare = choice.variant->kind == KL_DIRECT && choice.tiling.cluster_across > 1;
+        assert_in_range(choice.tiling.across * choice.tiling.cluster_across, across,
+                        across + spare);
+        if (!kl_variant_is_narrow(choice.variant)) continue;
+        if (choice.tiling.relays > 1)
+            assert_in_range(choice.tiling.strips * choice.tiling.groups / choice.variant->groups *
+                                choice.tiling.relays,
+                            2, NAMED_BARRIERS);
         assert_int_equal(choice.tiling.band, row_tiles);
         assert_int_equal(choice.blocks % row_tiles, 0); /* so that a block keeps its rows */
     }
 }
 
+/* Gives the number of the row's spans. */
+static int32_t check_row_spans(const kl_gpu_span *spans, const kl_gpu_span *end, int32_t splits,
+                               int32_t saved) {
+    int32_t takers[LONGEST / KL_SPLIT_KEYS + 1] = {0}, count = 0;
+    for (bool more = true; more; count++) {
+        assert_true(spans + count < end);
+        const kl_gpu_span *span = &spans[count];
+        assert_true(span->row == spans->row && span->split_step == spans->split_step);
+        assert_true(span->split_step == 1 ? !span->folds : span->first_partial == saved);
+        assert_true(span->split_count > 0 || span->folds);
+        for (int32_t i = 0; i < span->split_count; i++) {
+            assert_true(span->first_split + i * span->split_step < splits);
+            takers[span->first_split + i * span->split_step]++;
+        }
+        more = span->split_step > 1 && !span->folds;
+    }
+    for (int32_t split = 0; split < splits; split++) assert_int_equal(takers[split], 1);
+    return count;
+}
+
 static void check_spans(const kl_gpu_step *packed, const kl_step *step,
                         const kl_gpu_packing *packing) {
-    const kl_gpu_span *span = packed->spans;
+    const kl_gpu_span *span = packed->spans, *end = span + packed->span_count;
     int32_t saved = 0;
     for (int32_t row = 0; row < step->row_count; row++) {
-        const int32_t first = (int32_t)(span - packed->spans), count = span->span_count;
-        int32_t covered = 0;
-        for (int32_t i = 0; i < count; i++, span++) {
-            assert_true(first + i < packed->span_count);
-            assert_true(span->row == row && span->first_span == first && span->split_count > 0);
-            assert_true(span->first_split == covered &&
-                        (count == 1 || span->first_partial == saved));
-            covered += span->split_count;
-        }
-        assert_int_equal(covered, step->segments[row].first_position / KL_SPLIT_KEYS + 1);
-        if (count > 1) saved += covered;
+        const int32_t splits = step->segments[row].first_position / KL_SPLIT_KEYS + 1;
+        assert_int_equal(span->row, row);
+        const int32_t count = check_row_spans(span, end, splits, saved);
+        if (count > 1) saved += splits;
+        span += count;
     }
     assert_true(saved <= packing->partial_capacity);
-    for (; span < packed->spans + packed->span_count; span++)
-        assert_int_equal(span->split_count, 0);
+    for (; span < end; span++) assert_true(!span->split_step && !span->split_count && !span->folds);
 }
 
 static void test_spans_cover_each_split_once(void **state) {
     (void)state;
-    enum { ROWS = 64, LONGEST = 40000 };
+    enum { ROWS = 64 };
     static int32_t tokens[ROWS], pages[LONGEST / 16];
     const keel_runtime_info limits = {
         .max_model_len = LONGEST, .max_num_seqs = ROWS, .max_num_batched_tokens = ROWS};

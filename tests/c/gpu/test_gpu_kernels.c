@@ -78,25 +78,25 @@ static bool same_logits(const float *actual, const float *expected, size_t count
 }
 
 /* Small GPUs get the large tiles and the many passes that real shapes get on a real one. */
-static int count_wrong_runs(const tiny_model *shape) {
+static int count_wrong_runs(const tiny_model *shape, const step_shape *steps, size_t step_count) {
     static const int32_t MULTIPROCESSORS[GPUS] = {0, 1, 3, 12};
     fixture_model model = fixture_model_open(shape);
     runner cpu = runner_create(&model, (runner_options){.numerics = numerics, .pages = POOL_PAGES});
-    float *expected[KL_COUNT(STEPS)];
+    float **expected = test_allocate(step_count, sizeof *expected);
     int32_t counts[FIXTURE_SEQUENCES];
     size_t count;
-    for (size_t s = 0; s < KL_COUNT(STEPS); s++) {
-        counts_for(counts, STEPS[s]);
-        expected[s] = runner_logits(&cpu, counts, STEPS[s].sequences, 1, &count);
+    for (size_t s = 0; s < step_count; s++) {
+        counts_for(counts, steps[s]);
+        expected[s] = runner_logits(&cpu, counts, steps[s].sequences, 1, &count);
     }
     int wrong = 0;
     for (int g = 0; g < GPUS; g++) {
         runner gpu = runner_create(
             &model, (runner_options){true, g > 0, numerics, MULTIPROCESSORS[g], POOL_PAGES});
         bool same = true;
-        for (size_t s = 0; same && s < KL_COUNT(STEPS); s++) {
-            counts_for(counts, STEPS[s]);
-            float *actual = runner_logits(&gpu, counts, STEPS[s].sequences, 1, &count);
+        for (size_t s = 0; same && s < step_count; s++) {
+            counts_for(counts, steps[s]);
+            float *actual = runner_logits(&gpu, counts, steps[s].sequences, 1, &count);
             same = same_logits(actual, expected[s], count, (size_t)model.vocabulary);
             if (!same) print_error("  in step %zu of model %d on GPU %d\n", s, (int)shape->seed, g);
             free(actual);
@@ -104,7 +104,8 @@ static int count_wrong_runs(const tiny_model *shape) {
         wrong += !same;
         runner_destroy(&gpu);
     }
-    for (size_t s = 0; s < KL_COUNT(STEPS); s++) free(expected[s]);
+    for (size_t s = 0; s < step_count; s++) free(expected[s]);
+    free(expected);
     runner_destroy(&cpu);
     fixture_model_close(&model);
     return wrong;
@@ -112,7 +113,8 @@ static int count_wrong_runs(const tiny_model *shape) {
 
 static void check_models(const tiny_model *models, size_t count) {
     int wrong = 0;
-    for (size_t i = 0; i < count; i++) wrong += count_wrong_runs(&models[i]);
+    for (size_t i = 0; i < count; i++)
+        wrong += count_wrong_runs(&models[i], STEPS, KL_COUNT(STEPS));
     assert_int_equal(wrong, 0);
 }
 
@@ -149,10 +151,35 @@ static void test_mixed_quantized_types_equal_the_cpu(void **state) {
     check_models(MIXED_MODELS, KL_COUNT(MIXED_MODELS));
 }
 
+/* Rows whose splits are folded in a short batch, in several, and by a block that does nothing else.
+ * Each step finds the saved splits as the one before left them. */
+static void test_long_rows_equal_the_cpu(void **state) {
+    (void)state;
+    static const step_shape LONG_STEPS[] = {{1, 1023, 0}, {1, 1, 0},  {1, 1, 0}, {2, 600, 420},
+                                            {1, 1, 0},    {2, 1, 0},  {1, 3, 0}, {1, 1, 0},
+                                            {1, 300, 0},  {1, 1, 0},  {3, 1, 0}, {1, 2000, 0},
+                                            {1, 1, 0},    {20, 1, 0}, {1, 1, 0}};
+    for (int32_t head_size = 64; head_size <= 256; head_size *= 2) {
+        tiny_model shape = {FIXTURE_SHAPE("qwen3", KL_BF16, 2, 64, 64, 3, 1, head_size, 50),
+                            .seed = 17};
+        shape.context = 4400;
+        assert_int_equal(count_wrong_runs(&shape, LONG_STEPS, KL_COUNT(LONG_STEPS)), 0);
+    }
+}
+
 /* This counts only after all the tests above. */
 static void test_every_kernel_was_launched(void **state) {
     (void)state;
     assert_int_equal(report_unlaunched_kernels(), 0);
+}
+
+/* Its splits go through memory, where a NaN must not look like a split that has yet to arrive. */
+static void check_later_lone_row(runner *run) {
+    size_t count;
+    free(runner_logits(run, (int32_t[]){2 * KL_SPLIT_KEYS}, 1, 1, &count));
+    float *logits = runner_logits(run, (int32_t[]){1}, 1, 1, &count);
+    for (size_t i = 0; i < count; i++) assert_true(isnan(logits[i]));
+    free(logits);
 }
 
 /* One multiprocessor gets the tiles of a long prompt. */
@@ -160,6 +187,7 @@ static void check_planted_nan(int32_t head_size, int32_t multiprocessors) {
     enum { PLANTED = 21, LENGTH = 123 };
     tiny_model shape = tiny_model_default();
     shape.head_size = head_size;
+    shape.context = 400;
     shape.tied = false;
     shape.nan_token = shape.vocabulary - 1;
     fixture_model model = fixture_model_open(&shape);
@@ -169,10 +197,11 @@ static void check_planted_nan(int32_t head_size, int32_t multiprocessors) {
         runner run = runner_create(&model, (runner_options){.on_gpu = on_gpu,
                                                             .numerics = numerics,
                                                             .multiprocessors = multiprocessors,
-                                                            .pages = 8});
+                                                            .pages = 25});
         run.planted_position = PLANTED;
         run.planted_token = shape.nan_token;
         logits[on_gpu] = runner_logits(&run, (int32_t[]){LENGTH}, 1, 1, &count);
+        check_later_lone_row(&run);
         runner_destroy(&run);
     }
     const size_t sound = (size_t)PLANTED * (size_t)shape.vocabulary;
@@ -209,6 +238,7 @@ int main(int count, char **arguments) {
                                        cmocka_unit_test(test_experts_equal_the_cpu),
                                        cmocka_unit_test(test_each_quantized_type_equals_the_cpu),
                                        cmocka_unit_test(test_mixed_quantized_types_equal_the_cpu),
+                                       cmocka_unit_test(test_long_rows_equal_the_cpu),
                                        cmocka_unit_test(test_every_kernel_was_launched),
                                        cmocka_unit_test(test_nan_spoils_only_later_rows)};
     const struct CMUnitTest cores[] = {cmocka_unit_test(test_tensor_cores_follow_their_model)};

@@ -8,8 +8,8 @@
  *   float weights  [outputs / 16][inputs / 8][16][8], in their stored type; 16 rows are a "strip".
  *                  Each profile has a layout of its own for the strips of a quantized type
  *   staged inputs  [width / 64][rows / 8][8][min(rows, 8)][8] in BF16, for `hopper` matmuls
- *   KV cache       [layer][slot / 16][KV head][K, V][2][padded head size / 8][8][8]; 16 slots are
- *                  a "tile" */
+ *   KV cache       [layer][slot / 16][KV head][K, V], each a "tile" of 16 slots. In `portable` that
+ *                  is [2][padded head size / 8][8][8]; kl_swizzled_index has the others' */
 #ifndef KEEL_KERNELS_ARGUMENTS_H
 #define KEEL_KERNELS_ARGUMENTS_H
 
@@ -58,14 +58,18 @@ typedef struct kl_gpu_segment {
     int32_t source, destination;  /* state slots; a source below 0 is all zeros */
 } kl_gpu_segment;
 
-/* Some splits of a lone row's keys. A long row is cut into several spans so that it keeps the whole
- * GPU busy; these save each split's result, and the last to finish folds them in order. */
+/* Some splits of a lone row's keys. A long row is dealt out to several spans so that it keeps the
+ * whole GPU busy. These save each split's result, to be folded in order. */
 typedef struct kl_gpu_span {
     int32_t row, position, first_page;
-    int32_t first_split, split_count; /* no splits: nothing to do */
-    int32_t first_span, span_count;   /* of this row */
-    int32_t first_partial;            /* where the row's split 0 is saved */
+    int32_t first_split, split_count;
+    int32_t split_step;    /* 1 if the span has the whole row, and 0 if it is not in use */
+    int32_t first_partial; /* where the row's split 0 is saved */
+    int32_t folds;         /* the last of a row's several spans, which may have no splits */
 } kl_gpu_span;
+
+enum { KL_GPU_FOLDED_SPLITS = 16 }; /* that a `hopper` block waits for at a time */
+#define KL_GPU_UNSAVED 0xffffffffU
 
 /* Queries of one segment and KV head, numbered row * group size + head within the group. */
 typedef struct kl_gpu_query_tile {
@@ -182,7 +186,8 @@ typedef struct kl_matmul_tiling {
     int32_t band;          /* row tiles that are finished together, to stay in L2 */
     int32_t relays;        /* narrow: warps that take turns at one chain */
     /* Not narrow: the blocks of a cluster take this many neighbouring tiles each way, 1 or 2, and
-     * load what they have in common once. Each divides the number of tiles that way. */
+     * load what they have in common once. Only a direct kernel's last cluster across may have a
+     * tile to spare. */
     int32_t cluster_across, cluster_down;
 } kl_matmul_tiling;
 
@@ -202,11 +207,13 @@ typedef struct kl_matmul_arguments {
     const void *in;
     kl_gpu_expert_tiles experts; /* which may be read before the previous kernel has ended */
     int32_t outputs, inputs, rows;
-    int32_t in_stride;        /* `portable` */
-    kl_gpu_norm norm;         /* for kernels that finish the norm themselves */
-    const float *inverse_rms; /* for the others and for experts; NULL for no norm */
-    const float *bias;        /* may be NULL */
-    kl_gpu_buffer out;        /* no data: each strip holds 8 gates and 8 ups, and SwiGLU follows */
+    int32_t in_stride;  /* `portable` */
+    kl_gpu_norm norm;   /* for kernels that finish the norm themselves */
+    float *inverse_rms; /* for the others and for experts; NULL for no norm */
+    uint32_t *
+        norm_counters; /* if set, a direct kernel fills inverse_rms in; two, zero between kernels */
+    const float *bias; /* may be NULL */
+    kl_gpu_buffer out; /* no data: each strip holds 8 gates and 8 ups, and SwiGLU follows */
     int32_t adds_to_output;
 
     /* `hopper` also stages the next matmul's input if `staged` is set. */
@@ -244,14 +251,13 @@ typedef struct kl_attention_arguments {
     float amplitude, score_scale;
     int32_t heads, kv_heads, head_size, padded_head, page_size;
     uint16_t *cache; /* this layer's */
-    float *partials; /* [split][heads][padded_head + 4]: values, exponent, weight */
+    float *partials; /* for each split and head, padded_head + 4: values, exponent, weight */
 
     kl_gpu_buffer out; /* unless `staged` is set */
 
     /* `hopper` */
     uint16_t *staged;
     uint16_t *narrow_queries; /* staged, with padded heads */
-    uint32_t *arrivals;       /* [span][head block], zero between kernels */
     int32_t staged_width, stages;
 } kl_attention_arguments;
 

@@ -48,6 +48,14 @@ KL_INLINE int kl_tile_index(int key, int dimension, int padded_head) {
     return key / 8 * 8 * padded_head + dimension / 8 * 64 + key % 8 * 8 + dimension % 8;
 }
 
+/* A tile of the tensor-core profiles: [key / 8][dimension / 64][key % 8][64], with each line's
+ * eighths in wgmma's swizzled order. A new key so fills whole lines; pieces of many lines would
+ * cost an H100's memory 4% of its rate while a batch attends. */
+KL_INLINE uint32_t kl_swizzled_index(uint32_t key, uint32_t dimension, uint32_t padded_head) {
+    return key / 8 * 8 * padded_head + dimension / 64 * 512 + key % 8 * 64 +
+           (dimension % 64 ^ key % 8 * 8);
+}
+
 /* kl_group_squares, where 16 neighbouring lanes hold one value each. They all get the sum. */
 KL_INLINE float kl_warp_group_squares(float value) {
     float sum = value * value;
@@ -84,24 +92,25 @@ KL_INLINE void kl_store_warp_result(const kl_gpu_result *result, int row, int co
                                      result->width / KL_SQUARES_GROUP)] = squares;
 }
 
+enum { KL_NORM_LOADS = 5 };
+
 /* Finishes the norm of the 8 rows from `first_row` on; lane l gets row l / 4's factor. The lanes
- * are the KL_SQUARES_LANES running sums. Many loads are in flight at once, since a whole matmul may
- * be over in a few microseconds. */
-KL_INLINE float kl_warp_inverse_rms(const kl_gpu_norm *norm, int first_row) {
-    enum { LOADS = 5 };
+ * are the KL_SQUARES_LANES running sums. `loads` are in flight at once, a constant of at most
+ * KL_NORM_LOADS, since a whole matmul may be over in a few microseconds. */
+KL_INLINE float kl_warp_inverse_rms(const kl_gpu_norm *norm, int first_row, int loads) {
     float sums[8] = {0};
 #pragma unroll 1
-    for (int first = KL_LANE; first < norm->groups; first += 32 * LOADS) {
+    for (int first = KL_LANE; first < norm->groups; first += 32 * loads) {
         const kl_four_floats *squares =
             (const kl_four_floats *)(norm->squares +
                                      kl_squares_index(first_row, first, norm->groups));
-        kl_four_floats loaded[LOADS][2] = {};
-        FOR_UNROLLED (int i = 0; i < LOADS; i++) {
+        kl_four_floats loaded[KL_NORM_LOADS][2] = {};
+        FOR_UNROLLED (int i = 0; i < loads; i++) {
             if (first + 32 * i >= norm->groups) break;
             loaded[i][0] = squares[64 * i];
             loaded[i][1] = squares[64 * i + 1];
         }
-        FOR_UNROLLED (int i = 0; i < 8 * LOADS; i++)
+        FOR_UNROLLED (int i = 0; i < 8 * loads; i++)
             sums[i % 8] += loaded[i / 8][i / 4 % 2].at[i % 4];
     }
     /* Each of the first three folds also halves the rows that a lane keeps. */

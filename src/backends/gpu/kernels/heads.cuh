@@ -88,8 +88,11 @@ KL_INLINE void kl_round_for_tensor_cores(uint16_t *key_out, uint16_t *value_out,
     }
 }
 
-KL_INLINE void kl_store_in_tile(uint16_t *tile, int key, const uint16_t *mine, int parts) {
+KL_INLINE void kl_store_in_tile(uint16_t *tile, int key, const uint16_t *mine, int parts,
+                                int is_swizzled) {
     FOR_UNROLLED (int j = 0; j < parts; j++) {
-        tile[kl_tile_index(key, KL_LANE + 32 * j, 32 * parts)] = mine[j];
+        const int d = KL_LANE + 32 * j;
+        tile[is_swizzled ? kl_swizzled_index(key, d, 32 * parts)
+                         : kl_tile_index(key, d, 32 * parts)] = mine[j];
     }
 }

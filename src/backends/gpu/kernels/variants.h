@@ -33,8 +33,13 @@
 #define KL_MMA_WIDE_FLOAT_MATMULS(X)                                                               \
     X(BF16, 64, 32) X(BF16, 64, 64) X(BF16, 64, 128) X(F16, 64, 64) X(F16, 64, 128) X(F32, 64, 128)
 
-/* Only in the `hopper` set, for BF16. X(inputs in a stage, strips of a tile) */
-#define KL_DIRECT_MATMULS(X) X(128, 3) X(128, 4) X(64, 6) X(64, 8) X(64, 10) X(64, 12) X(64, 16)
+/* Only in the `hopper` set, for BF16. X(groups of a tile) */
+#define KL_NARROW_DIRECT_MATMULS(X) X(1) X(2) X(4)
+
+/* Likewise. X(inputs in a stage, strips of a tile, multiples of 64 rows for a warpgroup) */
+#define KL_DIRECT_MATMULS(X)                                                                       \
+    X(128, 3, 1) X(128, 4, 1) X(128, 6, 1)                                                         \
+    X(64, 6, 1) X(64, 8, 1) X(64, 10, 1) X(64, 12, 1) X(64, 16, 1) X(64, 10, 2)
 
 #define KL_HOPPER_WIDE_QUANTIZED_MATMULS(X, family)                                                \
     X(family, 128, 48) X(family, 128, 64) X(family, 128, 96) X(family, 128, 128)                   \
@@ -51,9 +56,6 @@ enum {
     KL_BLOCK256_TYPES = (1 << KL_DTYPE_COUNT) - (1 << KL_FLOAT_TYPE_COUNT) - KL_BLOCK32_TYPES
 };
 
-enum {
-    KL_DIRECT_LIGHT_STRIPS = 10, /* more sums than these need the feeding warps' registers */
-    KL_DIRECT_HEAD = 128         /* the size of the heads that a direct matmul can prepare */
-};
+enum { KL_DIRECT_HEAD = 128 }; /* the size of the heads that a direct matmul can prepare */
 
 #endif

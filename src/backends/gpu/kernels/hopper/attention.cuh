@@ -1,5 +1,5 @@
 // What the two `hopper` attention kernels share. Their ring's stages hold a split's keys, then its
-// values, as [key / 8][HEAD / 8][8][8]. HEAD is the padded head size.
+// values, in the cache's tiles. HEAD is the padded head size.
 #pragma once
 
 #include "backends/gpu/kernels/hopper/ring.cuh"
@@ -8,12 +8,15 @@ constexpr int SPLIT_TILES = KL_SPLIT_KEYS / KL_GPU_TILE_KEYS;
 template <int HEAD>
 constexpr int TILE_BYTES = KL_GPU_TILE_KEYS *HEAD * 2;
 
-// Fills the ring's next stage with `tiles` tiles. Lane i knows the address of tile i's keys.
+// Fills the ring's next stage with `tiles` tiles, less the last one's `unread` bytes. Lane i knows
+// the address of tile i's keys.
 template <int HEAD>
-DEVICE void load_split(Ring &ring, const uint16_t *keys, bool values, int tiles, uint64_t policy) {
-    ring.begin_fill(tiles * TILE_BYTES<HEAD>);
-    copy(KL_LANE < tiles, ring.data() + KL_LANE * TILE_BYTES<HEAD>,
-         keys + values * KL_GPU_TILE_KEYS * HEAD, TILE_BYTES<HEAD>, ring.filled(), policy);
+DEVICE void load_split(Ring &ring, const uint16_t *keys, bool values, int tiles, int unread,
+                       uint64_t policy) {
+    const int all = tiles * TILE_BYTES<HEAD> - unread, offset = KL_LANE * TILE_BYTES<HEAD>;
+    ring.begin_fill(all);
+    copy(offset < all, ring.data() + offset, keys + values * KL_GPU_TILE_KEYS * HEAD,
+         min(all - offset, TILE_BYTES<HEAD>), ring.filled(), policy);
     ring.advance();
 }
 

@@ -5,8 +5,9 @@
 
 constexpr int ARRIVALS_PER_FILL = 1; // of one warp
 
+// This orders only barrier_init. Ordering every access would take most of a microsecond.
 DEVICE void sync_cluster() {
-    PTX("barrier.cluster.arrive; barrier.cluster.wait;");
+    PTX("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
 }
 
 // Orders this thread's shared-memory accesses before those of the copy engine and of wgmma.

@@ -5,7 +5,7 @@
 // All keys but the row's own come from earlier steps, so they load before the previous kernel has
 // ended, and the row's own is patched into shared memory.
 #include "backends/gpu/kernels/heads.cuh"
-#include "backends/gpu/kernels/hopper/attention.cuh"
+#include "backends/gpu/kernels/hopper/saved_splits.cuh"
 
 constexpr int HEADS = KL_GPU_BLOCK_HEADS, WARPS = SPLIT_TILES, THREADS = 32 * WARPS;
 constexpr int SKEW = 8; // keeps the rows of an ldmatrix in different banks
@@ -16,7 +16,6 @@ struct Shared {
     alignas(16) uint16_t own_key[HEAD], own_value[HEAD];
     float2 tops[WARPS][HEADS / 2];
     float scratch[WARPS + 1][HEAD];
-    int is_last_span;
 };
 
 template <int HEAD>
@@ -63,8 +62,13 @@ struct DecodeAttention {
             shared.own_key[KL_LANE + 32 * j] = narrow_key[j];
             shared.own_value[KL_LANE + 32 * j] = narrow_value[j];
         }
-        kl_store_in_tile(tile, own_slot, narrow_key, PARTS);
-        kl_store_in_tile(tile + KL_GPU_TILE_KEYS * HEAD, own_slot, narrow_value, PARTS);
+        kl_store_in_tile(tile, own_slot, narrow_key, PARTS, true);
+        kl_store_in_tile(tile + KL_GPU_TILE_KEYS * HEAD, own_slot, narrow_value, PARTS, true);
+    }
+
+    // The last tile has earlier keys only up to the row's own slot, and is read in halves.
+    DEVICE int unread_bytes(int split) const {
+        return split == last_split ? (KL_GPU_TILE_KEYS - own_slot) / 8 * TILE_BYTES<HEAD> / 2 : 0;
     }
 
     // The ring is full before this waits for the previous kernel.
@@ -73,11 +77,13 @@ struct DecodeAttention {
         const uint16_t *keys;
 #pragma unroll 1
         for (int stage = 0; stage < stages; stage++) {
-            const int split = span.first_split + stage / 2;
+            const int split = span.first_split + stage / 2 * span.split_step;
             if (stage % 2 == 0) keys = lane_tile(p, span.first_page, kv_head, split, span.position);
-            load_split<HEAD>(ring, keys, stage % 2, tiles_in(split), cache_policy(true));
+            load_split<HEAD>(ring, keys, stage % 2, tiles_in(split), unread_bytes(split),
+                             cache_policy(true));
             if (stage + 1 != early) continue;
-            if (span.first_split + span.split_count > last_split) cache_own_key();
+            if (span.first_split + (span.split_count - 1) * span.split_step == last_split)
+                cache_own_key();
             sync_threads(1, THREADS + 32);
         }
         end_copies();
@@ -99,7 +105,12 @@ struct DecodeAttention {
     // Eight dimensions of one slot of the last tile in the current stage.
     DEVICE uint4 *in_last_tile(int slot, int eighth) const {
         const int tile = ring.offset() + (tiles_in(last_split) - 1) * TILE_BYTES<HEAD>;
-        return (uint4 *)(dynamic_shared + tile + 2 * kl_tile_index(slot, 8 * eighth, HEAD));
+        return (uint4 *)(dynamic_shared + tile + 2 * kl_swizzled_index(slot, 8 * eighth, HEAD));
+    }
+
+    DEVICE void leave_stage() {
+        if (2 * span.split_count > p.stages) ring.release();
+        ring.advance();
     }
 
     DEVICE void score_tile(float *scores, const uint4 *queries, int split) {
@@ -109,18 +120,19 @@ struct DecodeAttention {
                 *in_last_tile(own_slot, KL_LANE) = ((const uint4 *)shared.own_key)[KL_LANE];
             }
             __syncwarp();
-            const uint32_t at = ring.data() + warp * TILE_BYTES<HEAD> +
-                                KL_LANE / 8 % 2 * HEAD * 16 + KL_LANE / 16 * 128 + KL_LANE % 8 * 16;
+            const uint32_t tile = ring.data() + warp * TILE_BYTES<HEAD>;
             FOR_UNROLLED (int first = 0; first < HEAD / 16; first += 4) {
                 uint4 keys[4];
                 FOR_UNROLLED (int i = 0; i < 4; i++)
-                    keys[i] = load_matrices(at + (first + i) * 256);
+                    keys[i] = load_matrices(
+                        tile +
+                        2 * kl_swizzled_index(KL_LANE % 16, 16 * i + KL_LANE / 16 * 8, HEAD) +
+                        first * 256);
                 FOR_UNROLLED (int i = 0; i < 4; i++)
                     mma(scores, keys[i], queries[(first + i) / 2], i % 2);
             }
         }
-        ring.release();
-        ring.advance();
+        leave_stage();
     }
 
     DEVICE void weigh_keys(Result &result, const float *scores, int split) {
@@ -169,8 +181,10 @@ struct DecodeAttention {
         }
         FOR_UNROLLED (int band = 0; band < BANDS; band++) {
             if (warp * 16 >= HEAD) break;
-            const uint32_t at = ring.data() + KL_LANE / 16 * HEAD * 16 +
-                                (band * 16 + warp * 2 + KL_LANE / 8 % 2) * 128 + KL_LANE % 8 * 16;
+            const uint32_t at =
+                ring.data() + 2 * kl_swizzled_index(KL_LANE / 16 * 8 + KL_LANE % 8,
+                                                    band * 128 + warp * 16 + KL_LANE / 8 % 2 * 8,
+                                                    HEAD);
             FOR_UNROLLED (int i = 0; i < SPLIT_TILES; i++) {
                 values[i] = load_transposed_matrices(at + min(i, tiles - 1) * TILE_BYTES<HEAD>);
             }
@@ -182,8 +196,7 @@ struct DecodeAttention {
                         i % 2);
             }
         }
-        ring.release();
-        ring.advance();
+        leave_stage();
     }
 
     // Calls visit(head, dimension, value, which of the lane's two heads) for each of its values.
@@ -197,22 +210,16 @@ struct DecodeAttention {
         }
     }
 
-    DEVICE float *partial(int split, int head) const {
-        return p.partials + ((size_t)(span.first_partial + split) * p.heads + head) * (HEAD + 4);
-    }
-
     DEVICE void save(const Result &result, int split) const {
         const int head = KL_LANE % 4 * 2;
-        uint32_t *to =
-            pinned((uint32_t *)partial(split, first_head + head) + warp * 16 + KL_LANE / 4);
         FOR_UNROLLED (int side = 0; side < 2; side++) {
             const bool wanted = head + side < heads && warp * 16 < HEAD;
-            uint32_t *own = to + side * (HEAD + 4);
+            uint32_t *own = pinned(saved_split<HEAD>(p, span, first_head + head + side, split) +
+                                   warp * 16 + KL_LANE / 4);
             FOR_UNROLLED (int i = side; i < 4 * BANDS; i += 2)
-                store_if(wanted, own + i / 4 * 128 + i / 2 % 2 * 8,
-                         kl_bits(result.values[i / 4][i % 4]));
-            store_if(wanted && KL_THREAD < 4, own + HEAD, kl_bits(result.exponent[side]));
-            store_if(wanted && KL_THREAD < 4, own + HEAD + 1, kl_bits(result.weight[side]));
+                save_if(wanted, own + i / 4 * 128 + i / 2 % 2 * 8, result.values[i / 4][i % 4]);
+            save_if(wanted && KL_THREAD < 4, own + HEAD, result.exponent[side]);
+            save_if(wanted && KL_THREAD < 4, own + HEAD + 1, result.weight[side]);
         }
     }
 
@@ -228,73 +235,6 @@ struct DecodeAttention {
         }
     }
 
-    // True in the block that is the last of its row and heads to get here.
-    DEVICE bool is_last_span() {
-        sync_threads(2, THREADS);
-        if (KL_THREAD == 0) {
-            int before; // the counter wraps to zero, ready for the next kernel
-            asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                         : "=r"(before)
-                         : "l"(p.arrivals + span.first_span * gridDim.x + blockIdx.x),
-                           "r"(span.span_count - 1)
-                         : "memory");
-            shared.is_last_span = before == span.span_count - 1;
-        }
-        sync_threads(2, THREADS);
-        return uniform(shared.is_last_span);
-    }
-
-    // Lane i works out the scales for split first + i. `exponent` is that of all the splits so far.
-    static DEVICE kl_fold scales_of_batch(float own_exponent, float &exponent) {
-        float highest = own_exponent;
-        FOR_UNROLLED (int distance = 1; distance < 32; distance *= 2)
-            highest = fmaxf(highest, __shfl_up_sync(~0U, highest, distance));
-        highest = fmaxf(highest, exponent);
-        const float before = __shfl_up_sync(~0U, highest, 1);
-        const kl_fold fold = kl_fold_scales(KL_LANE ? before : exponent, own_exponent);
-        exponent = __shfl_sync(~0U, highest, 31);
-        return fold;
-    }
-
-    // A warp has 64 dimensions of one head, and the loads of 32 splits in flight.
-    DEVICE void fold_saved_splits() const {
-        const int splits = uniform(last_split + 1);
-        const uint32_t stride = p.heads * (HEAD + 4) / 2;
-#pragma unroll 1
-        for (uint32_t item = warp; item < heads * HEAD / 64; item += WARPS) {
-            const int head = first_head + item / (HEAD / 64),
-                      dimension = item % (HEAD / 64) * 64 + 2 * KL_LANE;
-            float low = 0, high = 0, weight = 0, exponent = KL_NO_SCORE;
-#pragma unroll 1
-            for (int first = 0; first < splits; first += 32) {
-                const float2 *batch = pinned((const float2 *)partial(first, head));
-                const float2 *own_values = pinned(batch + dimension / 2);
-                const uint32_t last = splits - 1 - first;
-                const float2 own = __ldcg(batch + (min(KL_LANE, last) * stride + HEAD / 2));
-                float2 values[32];
-                FOR_UNROLLED (uint32_t i = 0; i < 32; i++) {
-                    if (i % 8 == 0 && i > last) break;
-                    values[i] = __ldcg(own_values + min(i, last) * stride);
-                }
-                const kl_fold scales = scales_of_batch(own.x, exponent);
-                FOR_UNROLLED (uint32_t i = 0; i < 32; i++) {
-                    if (i % 8 == 0 && i > last) break;
-                    const kl_fold fold = {0, __shfl_sync(~0U, scales.total_scale, i),
-                                          __shfl_sync(~0U, scales.part_scale, i)};
-                    const float part_weight = __shfl_sync(~0U, own.y, i);
-                    if (i > last) continue;
-                    weight = kl_fold_in(weight, part_weight, fold);
-                    low = kl_fold_in(low, values[i].x, fold);
-                    high = kl_fold_in(high, values[i].y, fold);
-                }
-            }
-            const float inverse = 1.0F / weight;
-            if (dimension < p.head_size)
-                write_outputs(p, span.row, head * p.head_size + dimension, low * inverse,
-                              high * inverse);
-        }
-    }
-
     DEVICE void attend() {
         prepare_query();
         sync_threads(1, THREADS + 32);
@@ -307,38 +247,38 @@ struct DecodeAttention {
             zero_staged_padding(p, span.row, KL_THREAD, THREADS);
         Result total;
 #pragma unroll 1
-        for (int split = span.first_split; split < span.first_split + span.split_count; split++) {
+        for (int split = span.first_split; split <= last_split; split += span.split_step) {
             Result part;
             float scores[4] = {};
             score_tile(scores, queries, split);
             weigh_keys(part, scores, split);
             sum_values(part, split);
-            if (span.span_count == 1) {
+            if (span.split_step == 1) {
                 fold_into(total, part);
             } else {
                 save(part, split);
             }
         }
-        if (span.span_count == 1) {
-            const float inverse[2] = {1.0F / total.weight[0], 1.0F / total.weight[1]};
-            for_each_value(total, [&](int head, int dimension, float value, int side) {
-                write_output(p, span.row, head * p.head_size + dimension, value * inverse[side]);
-            });
-        } else if (is_last_span()) {
-            fold_saved_splits();
-        }
+        if (span.split_step > 1) return;
+        const float inverse[2] = {1.0F / total.weight[0], 1.0F / total.weight[1]};
+        for_each_value(total, [&](int head, int dimension, float value, int side) {
+            write_output(p, span.row, head * p.head_size + dimension, value * inverse[side]);
+        });
     }
 
     DEVICE void run() {
         kl_let_next_kernel_start();
-        if (!span.split_count) return; // span 0 always has work, and waits
+        if (!span.split_step) return; // span 0 always has work, and waits
         ring.init(1, WARPS);
         __syncthreads();
-        if (warp == WARPS) {
-            feed();
-        } else {
-            attend();
-        }
+        if (warp == WARPS) return feed();
+        if (span.split_count) attend();
+        const kl_gpu_span &again = p.step.spans[blockIdx.y]; // which saves keeping it in registers
+        if (!again.folds) return;
+        sync_threads(2, THREADS); // so that the first look finds this block's own splits
+        if (warp >= heads) return;
+        kl_wait_for_previous_kernel();
+        SplitFolder<HEAD>().run(p, again, first_head + warp);
     }
 };
 

@@ -3,10 +3,10 @@
 #include "backends/gpu/kernels/hopper/direct_matmul.cuh"
 
 // Finishes a few strips at a time, with the loads for the next few in flight. `s` counts from the
-// tile's first strip.
-template <int STRIPS>
+// tile's first strip. ONLY_SWIGLU saves the registers of the other uses.
+template <int STRIPS, bool ONLY_SWIGLU>
 struct DirectEpilogue : WarpRows {
-    static constexpr int PIECE = STRIPS <= 4 ? STRIPS : 2;
+    static constexpr int PIECE = STRIPS <= 6 ? STRIPS : 2;
     const int first_strip, strips;
     float4 *out[2];
     struct Loads {
@@ -18,7 +18,7 @@ struct DirectEpilogue : WarpRows {
         : WarpRows(rows), first_strip(first_strip),
           strips(min(p.outputs / KL_GPU_STRIP - first_strip, STRIPS)),
           out{pinned(in_blocked(0, first_strip)), pinned(in_blocked(1, first_strip))} {
-        load(0);
+        if (!ONLY_SWIGLU) load(0);
     }
 
     DEVICE bool has(int side, int s) const {
@@ -88,7 +88,7 @@ struct DirectEpilogue : WarpRows {
                              pair_of(p.bias + min((first_strip + first) * KL_GPU_STRIP + 8 * i,
                                                   p.outputs - 8)));
             }
-            if (!p.out.data) {
+            if (ONLY_SWIGLU || !p.out.data) {
                 FOR_UNROLLED (int s = 0; s < PIECE; s++) finish_swiglu(piece + 8 * s, first + s);
             } else if (RARELY(!p.out.blocked)) {
                 FOR_UNROLLED (int s = 0; s < PIECE; s++) store_by_row(piece + 8 * s, first + s);
@@ -106,12 +106,15 @@ struct DirectEpilogue : WarpRows {
     }
 };
 
-#define KERNEL(chunk, strips)                                                                      \
+#define KERNEL(chunk, strips, halves)                                                              \
     extern "C" __global__ void __launch_bounds__(384, 1)                                           \
-        hopper_direct_##chunk##_##strips(const __grid_constant__ kl_direct_arguments direct) {     \
-        direct_matmul<chunk, strips>(                                                              \
+        hopper_direct_##chunk##_##strips##_##halves(                                               \
+            const __grid_constant__ kl_direct_arguments direct) {                                  \
+        direct_matmul<chunk, strips, halves>(                                                      \
             direct.matmul, [&](int) { return direct.maps; },                                       \
-            [&](const WarpRows &rows, int first) { return DirectEpilogue<strips>(rows, first); }); \
+            [&](const WarpRows &rows, int first) {                                                 \
+                return DirectEpilogue<strips, (halves > 1)>(rows, first);                          \
+            });                                                                                    \
     }
 
 KL_DIRECT_MATMULS(KERNEL)

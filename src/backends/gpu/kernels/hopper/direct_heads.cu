@@ -23,6 +23,7 @@ struct HeadPair {
 
 struct HeadsEpilogue : WarpRows {
     static constexpr int VALUES = KL_GPU_TILE_KEYS * HEAD / 2; // pairs from a key to its value
+    static constexpr int HALF = 8 * 64 / 2; // and from a line to its second half's
     const kl_attention_arguments &attention;
     const HeadPair pair;
     const kl_gpu_heads &how;
@@ -43,13 +44,18 @@ struct HeadsEpilogue : WarpRows {
             } else if (roles[side] == KL_ROW_INNER || roles[side] == KL_ROW_LAST) {
                 to[side] =
                     (uint32_t *)(kl_key_tile(&attention, __ldg(&own->first_page),
-                                             pair.heads[0] - attention.heads, positions[side]) +
-                                 kl_tile_index(slot(side), KL_LANE % 4 * 2, HEAD));
+                                             pair.heads[0] - attention.heads, positions[side])) +
+                    (line_of(slot(side)) + KL_LANE % 4);
             }
         }
     }
     DEVICE int slot(int side) const {
         return (uint32_t)positions[side] % KL_GPU_TILE_KEYS;
+    }
+
+    // In pairs from the start of a tile.
+    static DEVICE uint32_t line_of(uint32_t slot) {
+        return kl_swizzled_index(slot, slot % 8 * 8, HEAD) / 2;
     }
 
     DEVICE void store_lone_rows(const float *sums) const {
@@ -115,29 +121,41 @@ struct HeadsEpilogue : WarpRows {
         }
     }
 
-    // A key and its value follow the rules of kl_round_for_tensor_cores.
-    DEVICE void store(const float *piece, int eighth) const {
-        const size_t half_step = pair.are_queries ? staged_offset(EIGHTHS / 2) : 32 * EIGHTHS / 2;
-        const size_t head_step = pair.are_queries ? 2 * half_step : VALUES;
+    // Gives [side][half][head]. A key and its value follow the rules of kl_round_for_tensor_cores.
+    DEVICE void round(uint32_t *pairs, const float *piece) const {
         FOR_UNROLLED (int i = 0; i < 4; i++) {
             const uint32_t first = pack_bf16(piece[2 * i], piece[2 * i + 1]);
             const uint32_t second = pack_bf16(piece[8 + 2 * i], piece[8 + 2 * i + 1]);
             const uint32_t spoiled =
                 pair.are_queries ? 0 : __vcmpeq2(second & 0x7f807f80, 0x7f807f80);
-            uint32_t *at = to[i % 2] + 32 * eighth + i / 2 * half_step;
-            store_if(to[i % 2], at, select_bits(spoiled, 0x7fff7fff, first));
-            store_if(to[i % 2], at + head_step, second & ~spoiled);
+            pairs[i % 2 * 4 + i / 2 * 2] = select_bits(spoiled, 0x7fff7fff, first);
+            pairs[i % 2 * 4 + i / 2 * 2 + 1] = second & ~spoiled;
+        }
+    }
+
+    // Of two eighths, an even lane stores four values of the first and an odd lane four of the
+    // second, so that a key's sectors are written whole.
+    DEVICE void store(const uint32_t *earlier, const uint32_t *later, int first_eighth) const {
+        const size_t half_step = pair.are_queries ? staged_offset(EIGHTHS / 2) : HALF;
+        const size_t head_step = pair.are_queries ? 2 * half_step : VALUES;
+        const bool is_odd = KL_LANE % 2;
+        FOR_UNROLLED (int i = 0; i < 8; i++) {
+            const int side = i / 4, eighth = first_eighth + is_odd;
+            const uint32_t other = kl_swap_lanes(is_odd ? earlier[i] : later[i], 1);
+            const int offset = pair.are_queries ? 32 * eighth : 4 * (eighth ^ slot(side) % 8);
+            uint32_t *at = to[side] + (offset - is_odd) + i / 2 % 2 * half_step + i % 2 * head_step;
+            if (to[side]) *(uint2 *)at = {is_odd ? other : earlier[i], is_odd ? later[i] : other};
         }
     }
 
     // As cache_key_and_value does for the slots after a segment's last.
     DEVICE void clear_later_values(int side) const {
         if (pair.are_queries || roles[side] != KL_ROW_LAST) return;
-        uint32_t *values = to[side] + VALUES - kl_tile_index(slot(side), 0, HEAD) / 2;
+        uint32_t *values = to[side] + VALUES - line_of(slot(side));
 #pragma unroll 1
         for (int rest = slot(side) + 1; rest < KL_GPU_TILE_KEYS; rest++) {
-            FOR_UNROLLED (int eighth = 0; eighth < EIGHTHS; eighth++)
-                values[kl_tile_index(rest, 0, HEAD) / 2 + 32 * eighth] = 0;
+            FOR_UNROLLED (int i = 0; i < EIGHTHS; i++)
+                values[line_of(rest) + i / 8 * HALF + i % 8 * 4] = 0;
         }
     }
 
@@ -155,6 +173,7 @@ struct HeadsEpilogue : WarpRows {
         norm_factors(factors, sums);
         FOR_UNROLLED (int i = 0; i < 8 * STRIPS; i++)
             by_piece[i] = sums[i / 4 % 4 * 2 * EIGHTHS + i / 16 * 4 + i % 4];
+        uint32_t earlier[8] = {};
 #pragma unroll 1
         for (int eighth = 0; eighth < EIGHTHS / 2; eighth++) {
             float piece[16];
@@ -162,7 +181,10 @@ struct HeadsEpilogue : WarpRows {
             const Turning turning = ahead;
             ahead = load_turning((eighth + 1) % (EIGHTHS / 2));
             turn(piece, turning);
-            store(piece, eighth);
+            uint32_t later[8];
+            round(later, piece);
+            if (eighth % 2) store(earlier, later, eighth - 1);
+            FOR_UNROLLED (int i = 0; i < 8; i++) earlier[i] = later[i];
         }
         FOR_UNROLLED (int side = 0; side < 2; side++) clear_later_values(side);
         __syncwarp();
@@ -176,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
         strip = pair.strip(0);
         return direct.maps + !pair.are_queries;
     };
-    direct_matmul<64, STRIPS>(direct.matmul, locate, [&](const WarpRows &rows, int first) {
+    direct_matmul<64, STRIPS, 1>(direct.matmul, locate, [&](const WarpRows &rows, int first) {
         return HeadsEpilogue(rows, direct.attention, first);
     });
 }

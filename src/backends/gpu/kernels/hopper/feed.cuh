@@ -149,4 +149,8 @@ DEVICE void feed_inputs(const kl_matmul_arguments &p) {
         }
     }
     end_copies();
+    // A block must last until the others have released its stages.
+#pragma unroll 1
+    for (int i = 0; cluster.size > 1 && i < ring.stages; i++, ring.advance())
+        ring.wait_until_drained();
 }

@@ -20,7 +20,7 @@ constexpr bool IS_HOPPER = false;
 constexpr bool IS_HOPPER = true;
 #endif
 
-extern __shared__ __align__(128) unsigned char dynamic_shared[];
+extern __shared__ __align__(1024) unsigned char dynamic_shared[];
 
 constexpr uint32_t BF16_ONES = 0x3f803f80;
 

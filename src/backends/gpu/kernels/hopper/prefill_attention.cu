@@ -64,8 +64,8 @@ struct PrefillAttention {
 #pragma unroll 1
         for (int split = 0; split <= last_position / KL_SPLIT_KEYS; split++) {
             const uint16_t *keys = lane_tile(p, segment.first_page, kv_head, split, last_position);
-            load_split<HEAD>(ring, keys, false, SPLIT_TILES, cache_policy(false));
-            load_split<HEAD>(ring, keys, true, SPLIT_TILES, cache_policy(false));
+            load_split<HEAD>(ring, keys, false, SPLIT_TILES, 0, cache_policy(false));
+            load_split<HEAD>(ring, keys, true, SPLIT_TILES, 0, cache_policy(false));
         }
         end_copies();
     }
@@ -83,7 +83,8 @@ struct PrefillAttention {
         FOR_UNROLLED (int i = 0; i < HEAD / 16; i++)
             pieces[i] = __ldcg(from + i / 4 * panel + i % 4 * 2 * min(rows, 8));
         FOR_UNROLLED (int i = 0; i < HEAD / 16; i++) {
-            *(uint4 *)(to + 2 * kl_tile_index(query, 16 * i + KL_LANE / 16 * 8, HEAD)) = pieces[i];
+            *(uint4 *)(to + 2 * kl_swizzled_index(query, 16 * i + KL_LANE / 16 * 8, HEAD)) =
+                pieces[i];
         }
         proxy_fence();
         sync_threads(1 + warp / 4, 128);
@@ -98,13 +99,13 @@ struct PrefillAttention {
 
     DEVICE void score(float (&sums)[KL_SPLIT_KEYS / 2]) {
         const uint32_t own_queries = ring.base + queries_offset() + warp / 4 * 8 * GROUP_BYTES;
-        const auto queries = matrix_descriptor(own_queries, 128, GROUP_BYTES);
-        const auto keys = matrix_descriptor(ring.data(), 128, GROUP_BYTES);
+        const auto queries = swizzled_descriptor(own_queries, GROUP_BYTES);
+        const auto keys = swizzled_descriptor(ring.data(), GROUP_BYTES);
         ring.wait_until_filled();
         wgmma_begin();
         FOR_UNROLLED (int step = 0; step < HEAD / 16; step++) {
-            wgmma_from_shared<KL_SPLIT_KEYS>(sums, queries + step * 256 / 16,
-                                             keys + step * 256 / 16, step);
+            const int eighths = kl_swizzled_index(0, 16 * step, HEAD) / 8;
+            wgmma_from_shared<KL_SPLIT_KEYS>(sums, queries + eighths, keys + eighths, step);
         }
         wgmma_end<0>();
         pin(sums);
@@ -152,7 +153,7 @@ struct PrefillAttention {
 
     DEVICE void sum_values(const uint32_t *weights, const kl_fold *folds) {
         const auto ones = matrix_descriptor(ring.base + Ring::SPARE_OFFSET, 128, 128);
-        const auto tiles = matrix_descriptor(ring.data() + first_dimension * 16, GROUP_BYTES, 128);
+        const auto tiles = swizzled_descriptor(ring.data() + first_dimension * 16, GROUP_BYTES);
         float weight_sums[4] = {}, weighted[WIDTH / 2];
         ring.wait_until_filled();
         pin(weight_sums);

@@ -44,8 +44,11 @@ struct Ring {
     DEVICE void wait_until_filled() const {
         barrier_wait(filled(), phase);
     }
-    DEVICE void begin_fill(int bytes) const {
+    DEVICE void wait_until_drained() const {
         barrier_wait(drained(), phase ^ 1);
+    }
+    DEVICE void begin_fill(int bytes) const {
+        wait_until_drained();
         expect_bytes(filled(), bytes);
     }
     // For a stage that was read or patched by ordinary accesses, which the refill could overtake

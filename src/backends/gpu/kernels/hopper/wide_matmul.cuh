@@ -144,7 +144,6 @@ DEVICE void wide_matmul(const kl_matmul_arguments &p) {
                          Types::SHRUNK ? KL_OPERAND_SHRINK : 1);
         }
     }
-    if (blocks > 1) sync_cluster(); // the others may still signal this block's barriers
 }
 
 #define WIDE_KERNEL(type, Types, chunk, rows)                                                      \

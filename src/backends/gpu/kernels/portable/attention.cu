@@ -25,7 +25,7 @@ typedef struct attention_shared {
 /* Queries are numbered row * group size + head within the group, from `first_row` on. */
 typedef struct block_work {
     int kv_head, first_page, first_row, first_position, first_query, query_count;
-    int first_key, end_key;
+    int first_key, end_key, key_step;
     int first_partial; /* where the row's split 0 is saved; below 0 if the block has all its keys */
 } block_work;
 
@@ -33,16 +33,16 @@ typedef struct block_work {
 KL_INLINE block_work work_for_span(const kl_attention_arguments *p, int group) {
     const kl_gpu_span span = p->step.spans[KL_BLOCK_X];
     const int blocks = KL_CEIL_DIV(group, QUERIES), first = KL_BLOCK_Y % blocks * QUERIES;
-    const block_work work = {
-        KL_BLOCK_Y / blocks,
-        span.first_page,
-        span.row,
-        span.position,
-        first,
-        span.split_count ? KL_MIN(group - first, QUERIES) : 0,
-        span.first_split * KL_SPLIT_KEYS,
-        KL_MIN((span.first_split + span.split_count) * KL_SPLIT_KEYS, span.position + 1),
-        span.span_count > 1 ? span.first_partial : -1};
+    const block_work work = {KL_BLOCK_Y / blocks,
+                             span.first_page,
+                             span.row,
+                             span.position,
+                             first,
+                             span.split_count ? KL_MIN(group - first, QUERIES) : 0,
+                             span.first_split * KL_SPLIT_KEYS,
+                             span.position + 1,
+                             span.split_step * KL_SPLIT_KEYS,
+                             span.split_step > 1 ? span.first_partial : -1};
     return work;
 }
 
@@ -61,6 +61,7 @@ KL_INLINE block_work work_for_tile(const kl_attention_arguments *p, int group) {
                              count,
                              0,
                              row.position + (first + count - 1) / group + 1,
+                             KL_SPLIT_KEYS,
                              -1};
     return work;
 }
@@ -213,7 +214,7 @@ KL_KERNEL(THREADS) portable_attention(const kl_attention_arguments p) {
     kl_sync_block();
     weighted_sum total = {};
     total.exponent = KL_NO_SCORE;
-    for (int start = work.first_key; start < work.end_key; start += KL_SPLIT_KEYS) {
+    for (int start = work.first_key; start < work.end_key; start += work.key_step) {
         const weighted_sum split =
             attend_to_split(&p, &shared, &work, start, KL_MIN(keys - start, KL_SPLIT_KEYS));
         if (start >= keys) continue;
@@ -235,7 +236,7 @@ KL_KERNEL(KL_GPU_MAX_HEAD) merge_attention(const kl_attention_arguments p) {
     kl_let_next_kernel_start();
     kl_wait_for_previous_kernel();
     const kl_gpu_span span = p.step.spans[KL_BLOCK_X];
-    if (span.span_count < 2 || span.first_split || KL_THREAD >= p.head_size) return;
+    if (!span.folds || KL_THREAD >= p.head_size) return;
     float value = 0, weight = 0, exponent = KL_NO_SCORE;
 #pragma unroll 4
     for (int split = 0; split <= span.position / KL_SPLIT_KEYS; split++) {

@@ -47,7 +47,7 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) stage(const kl_stage_arguments p) {
 KL_KERNEL(32) finish_norm(const kl_finish_norm_arguments p) {
     kl_let_next_kernel_start();
     kl_wait_for_previous_kernel();
-    const float inverse_rms = kl_warp_inverse_rms(&p.norm, KL_BLOCK_X * 8);
+    const float inverse_rms = kl_warp_inverse_rms(&p.norm, KL_BLOCK_X * 8, KL_NORM_LOADS);
     if (KL_THREAD % 4 == 0) p.inverse_rms[KL_BLOCK_X * 8 + KL_THREAD / 4] = inverse_rms;
 }
 

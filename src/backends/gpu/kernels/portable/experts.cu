@@ -2,7 +2,7 @@
  * the order of atomic additions, but no result depends on its place. */
 #include "backends/gpu/kernels/common.cuh"
 
-enum { THREADS = KL_GPU_ROUTE_THREADS, WARPS = THREADS / 32, HELD = 8 };
+enum { THREADS = KL_GPU_ROUTE_THREADS, WARPS = THREADS / 32, HELD = 8, EARLY_SLOTS = 8 };
 
 KL_INLINE float warp_total(float value) {
     FOR_UNROLLED (int mask = 16; mask; mask /= 2) value += kl_swap_floats(value, mask);
@@ -119,7 +119,7 @@ KL_KERNEL(KL_GPU_ROUTE_THREADS) group(const kl_route_arguments p) {
 }
 
 /* Grid (places / 8, columns / 128); a thread copies 8 columns. The kernels after this one start
- * only once it has waited, so they may read the tiles at once. */
+ * only once it has waited, so they may read the routing at once. */
 KL_KERNEL(KL_GPU_SIMPLE_THREADS) gather(const kl_gather_arguments p) {
     kl_wait_for_previous_kernel();
     kl_let_next_kernel_start();
@@ -144,19 +144,30 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) gather(const kl_gather_arguments p) {
     }
 }
 
-/* A thread for each element. */
+/* A thread for each element. It reads the routing before it waits, since each later load queues
+ * behind the next matmul's weights. */
 KL_KERNEL(KL_GPU_SIMPLE_THREADS) combine(const kl_combine_arguments p) {
     kl_let_next_kernel_start();
     const int row = KL_BLOCK_X, column = KL_COLUMN, used = p.routing.used;
     const float gain = p.result.gain ? p.result.gain[column] : 1.0F;
     const int slots = p.routing.rows[row].role == KL_ROW_PADDING ? 0 : used;
-    const int32_t *places = p.routing.places + row * used;
-    const float *weights = p.routing.routes.data + (size_t)row * p.routing.routes.stride + used;
+    /* Volatile, because L1 may still hold an earlier layer's. */
+    const volatile int32_t *places = p.routing.places + row * used;
+    const volatile float *weights =
+        p.routing.routes.data + (size_t)row * p.routing.routes.stride + used;
+    int early_places[EARLY_SLOTS];
+    float early_weights[EARLY_SLOTS], results[EARLY_SLOTS], sum = 0;
+    FOR_UNROLLED (int slot = 0; slot < EARLY_SLOTS; slot++) {
+        early_places[slot] = slot < slots ? places[slot] : 0;
+        early_weights[slot] = slot < slots ? weights[slot] : 0.0F;
+    }
     kl_wait_for_previous_kernel();
     const float residual = *kl_element(p.result.out, row, column);
-    float sum = 0;
-#pragma unroll 8
-    for (int slot = 0; slot < slots; slot++)
+    FOR_UNROLLED (int slot = 0; slot < EARLY_SLOTS; slot++)
+        results[slot] = p.results.data[(size_t)early_places[slot] * p.results.stride + column];
+    FOR_UNROLLED (int slot = 0; slot < EARLY_SLOTS; slot++)
+        sum = slot < slots ? fmaf(early_weights[slot], results[slot], sum) : sum;
+    for (int slot = EARLY_SLOTS; slot < slots; slot++)
         sum = fmaf(weights[slot], p.results.data[(size_t)places[slot] * p.results.stride + column],
                    sum);
     if (p.shared.data)

@@ -40,14 +40,14 @@ KL_INLINE void cache_key_and_value(const kl_attention_arguments *p, kl_gpu_row r
             narrow_value[j] = kl_to_f16_saturating(value[j]);
         }
     }
-    const int slot = row.position % KL_GPU_TILE_KEYS;
-    kl_store_in_tile(keys, slot, narrow_key, parts);
-    kl_store_in_tile(values, slot, narrow_value, parts);
+    const int slot = row.position % KL_GPU_TILE_KEYS, is_swizzled = p->narrow_queries != NULL;
+    kl_store_in_tile(keys, slot, narrow_key, parts, is_swizzled);
+    kl_store_in_tile(values, slot, narrow_value, parts, is_swizzled);
     if (!p->narrow_queries || row.role != KL_ROW_LAST) return;
     /* Tensor cores multiply the rest of the tile by zero, and a recycled page may hold NaN. */
     const uint16_t zeros[KL_HEAD_PARTS] = {0};
     for (int rest = slot + 1; rest < KL_GPU_TILE_KEYS; rest++)
-        kl_store_in_tile(values, rest, zeros, parts);
+        kl_store_in_tile(values, rest, zeros, parts, is_swizzled);
 }
 
 KL_INLINE void prepare_heads(const kl_attention_arguments *p, float *scratch, int parts) {

@@ -36,7 +36,7 @@ KL_KERNEL(32 * KL_GPU_QUANTIZE_RUNS) quantize_inputs(const kl_quantize_arguments
         out->sums[KL_LANE / 8] = scale.step * (float)(int32_t)sum;
     }
     if (!p.norm.squares || run || row % 8) return;
-    const float inverse_rms = kl_warp_inverse_rms(&p.norm, row);
+    const float inverse_rms = kl_warp_inverse_rms(&p.norm, row, KL_NORM_LOADS);
     if (KL_LANE % 4 == 0) p.inverse_rms[row + KL_LANE / 4] = inverse_rms;
 }
 

@@ -1,0 +1,122 @@
+// The matmul for few rows on mma.sync, which takes weights of any type through registers. A block
+// has a chain for each strip and GROUPS groups of rows, and a warp or a relay of warps for each.
+#pragma once
+
+#include "backends/gpu/kernels/hopper/narrow_matmul.cuh"
+
+// Expanding quantized weights takes one warp twice as long as their products take, and a chain
+// cannot be split. So where there are few chains, some warps take its stages in turn: each expands
+// its own while the others multiply, and the sums go round through shared memory.
+template <int GROUPS>
+struct Relay {
+    int count, own_barrier, next_barrier;
+    float4 *mailbox;
+
+    DEVICE Relay(int count, int chain, int member, int mailboxes)
+        : count(count), own_barrier(1 + chain * count + member),
+          next_barrier(member + 1 < count ? own_barrier + 1 : own_barrier - member),
+          mailbox((float4 *)(dynamic_shared + mailboxes) + chain * GROUPS * 32 + KL_LANE) {
+    }
+    DEVICE void receive(float (&sums)[4 * GROUPS]) const {
+        if (count == 1) return;
+        sync_threads(own_barrier, 64);
+        FOR_UNROLLED (int g = 0; g < GROUPS; g++) ((float4 *)sums)[g] = mailbox[32 * g];
+    }
+    DEVICE void send(const float (&sums)[4 * GROUPS]) const {
+        if (count == 1) return;
+        FOR_UNROLLED (int g = 0; g < GROUPS; g++) mailbox[32 * g] = ((const float4 *)sums)[g];
+        signal_threads(next_barrier, 64);
+    }
+    DEVICE void start_next_chain() const {
+        const float zeros[4 * GROUPS] = {};
+        send(zeros);
+    }
+};
+
+// One stage, which is one unit. `weights` and `inputs` are the addresses of the strip and of this
+// lane's ldmatrix row in the first panel. A member of a relay gets as much ready before its turn as
+// its registers hold.
+template <class Weights, bool RELAYS, int GROUPS>
+DEVICE void extend_chains(float (&sums)[4 * GROUPS], const Stage &stage, const Ring &ring,
+                          const Relay<GROUPS> &relay, uint32_t weights, uint32_t inputs) {
+    constexpr int STEPS = Weights::UNIT / 16, EARLY = !RELAYS ? 0 : GROUPS <= 2 ? STEPS : 8;
+    constexpr int EARLY_PAIRS = RELAYS && GROUPS == 1 ? STEPS / 2 : 1;
+    const Header header = Weights::load_header(weights);
+    typename Weights::Slice slice;
+    uint4 a[STEPS], b[STEPS / 2][GROUPS];
+    auto expand = [&](int step) {
+        if (step % 4 == 0)
+            slice = Weights::load_slice(weights + Weights::HEADER_BYTES +
+                                        step / 4 * Weights::SLICE_BYTES);
+        a[step] = Weights::fragment(header, slice, step);
+    };
+    auto load_inputs = [&](int pair) {
+        const uint32_t at =
+            inputs + pair / 2 * stage.panel_bytes + pair % 2 * (stage.group_bytes / 2);
+        FOR_UNROLLED (int g = 0; g < GROUPS; g++)
+            b[pair][g] = load_matrices(at + g * stage.group_bytes);
+    };
+    FOR_UNROLLED (int pair = 0; pair < EARLY_PAIRS; pair++) load_inputs(pair);
+    FOR_UNROLLED (int step = 0; step < EARLY; step++) expand(step), pin(a[step]);
+    // This returns at once. It is a loop, though, so ptxas cannot move the work above into the
+    // turn.
+    if (RELAYS) ring.wait_until_filled();
+    relay.receive(sums);
+    FOR_UNROLLED (int step = 0; step < STEPS; step++) {
+        if (step % 2 == 0 && step + 2 * EARLY_PAIRS < STEPS) load_inputs(step / 2 + EARLY_PAIRS);
+        if (step + EARLY < STEPS) expand(step + EARLY);
+        FOR_UNROLLED (int g = 0; g < GROUPS; g++)
+            mma(sums + 4 * g, a[step], b[step / 2][g], step % 2);
+    }
+}
+
+template <class Types, int CHUNK, int GROUPS, bool RELAYS>
+DEVICE void run_tiles(const kl_matmul_arguments &p, int warp) {
+    const int relays = RELAYS ? p.tiling.relays : 1, chain = warp / relays, member = warp % relays;
+    const Stage stage(p);
+    Ring ring(p.tiling.stages, stage.bytes);
+    const Relay<GROUPS> relay(relays, chain, member,
+                              KL_GPU_RING_HEADER + p.tiling.stages * stage.bytes);
+    const int own_strip = chain % p.tiling.strips, own_group = chain / p.tiling.strips * GROUPS;
+    const int group_rows = min(p.rows, 8), lane_row = min(KL_LANE % 8, group_rows - 1);
+    const int inputs = stage.inputs_offset + own_group * stage.group_bytes +
+                       (KL_LANE / 8 * group_rows + lane_row) * 16;
+    const int units = p.inputs / p.tiling.chunk;
+    int unit = member;
+    ring.advance_by(member);
+    if (member + 1 == relays) relay.start_next_chain();
+    for (Tiles<false> tiles(p); tiles.next(); unit -= units) {
+        const int strip = tiles.first_strip + own_strip;
+        const NarrowEpilogue<GROUPS> epilogue(tiles, strip, own_group);
+        float sums[4 * GROUPS] = {};
+        Types::template with<CHUNK>(p.weights.parts[part_of(p, strip)].dtype, [&](auto weights) {
+#pragma unroll 1
+            for (; unit < units; unit += relays, ring.advance_by(relays)) {
+                ring.wait_until_filled();
+                extend_chains<decltype(weights), RELAYS>(
+                    sums, stage, ring, relay, ring.data() + own_strip * p.tiling.strip_bytes,
+                    ring.data() + inputs);
+                if (unit + 1 < units) relay.send(sums);
+                ring.release();
+            }
+        });
+        if (unit - relays != units - 1) continue;
+        relay.start_next_chain();
+        if (strip >= tiles.all_strips) continue;
+        FOR_UNROLLED (int i = 0; Types::SHRUNK && i < 4 * GROUPS; i++) sums[i] *= KL_OPERAND_SHRINK;
+        epilogue.finish(sums);
+    }
+    float unused[4 * GROUPS];
+    if (unit == 0) relay.receive(unused);
+}
+
+// A block may have 16 warps, which leaves each thread 128 registers.
+#define NARROW_KERNEL(kind, RELAYS, type, Types, chunk, height)                                    \
+    extern "C" __global__ void __maxnreg__(RELAYS ? 128 : 64 + 16 * height) IN_SET(                \
+        kind##_##type##_##chunk##_##height)(const __grid_constant__ kl_matmul_arguments p) {       \
+        const int chains = p.tiling.strips * (p.tiling.groups / height);                           \
+        narrow_matmul(                                                                             \
+            p, chains *p.tiling.relays, chains,                                                    \
+            [&](int warp) { run_tiles<Types, chunk, height, RELAYS>(p, warp); },                   \
+            [&] { feed_weights<false, 1>(p, 0); });                                                \
+    }
