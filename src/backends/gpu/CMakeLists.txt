@@ -18,7 +18,7 @@ set(portable_modules
   portable/sample)
 set(tensor_core_files decode_attention embed narrow_floats narrow_quantized prefill_attention
   tensor_core wide_floats wide_quantized)
-set(hopper_only_files direct_floats direct_heads narrow_direct)
+set(hopper_only_files direct_floats direct_heads)
 
 # keel_embed(VENDOR MODULE SOURCE TARGET IMAGE COMPILER...)
 macro(keel_embed vendor module source target image)

@@ -59,14 +59,6 @@ static kl_matmul_prefetch first_pages(const kl_gpu_launcher *launcher, const kl_
                                 .last_index = (uint32_t)(launcher->layer_values / page_values) - 1};
 }
 
-static kl_matmul_prefetch whole_router(const kl_gpu_weights *weights) {
-    const int32_t stride = weights->parts[0].strip_bytes;
-    return (kl_matmul_prefetch){.first = weights->data,
-                                .count = (int32_t)(weights->expert_bytes / (size_t)stride),
-                                .stride = stride,
-                                .bytes = KL_MIN(stride, KL_GPU_MAX_PREFETCH)};
-}
-
 /* Which experts a later matmul will read is not known yet. */
 static kl_matmul_prefetch prefetch_after(const kl_gpu_launcher *launcher, const kl_gpu_task *task,
                                          const kl_gpu_step *step, int32_t rows) {
@@ -79,8 +71,7 @@ static kl_matmul_prefetch prefetch_after(const kl_gpu_launcher *launcher, const 
     if (rows > KL_MOST_NARROW_ROWS) return (kl_matmul_prefetch){0};
     for (task++; task < program->tasks + program->first_head_task; task++) {
         if (task->kind != KL_TASK_MATMUL) continue;
-        if (task->on_places) break;
-        if (task->matmuls != &kl_hopper_matmuls) return whole_router(&task->matmul.weights);
+        if (task->on_places || task->matmuls != &kl_hopper_matmuls) break;
         kl_matmul_arguments next = task->matmul;
         next.rows = rows;
         const kl_matmul_choice choice =
@@ -119,31 +110,31 @@ static kl_matmul_choice choose(const kl_gpu_launcher *launcher, const kl_gpu_tas
 }
 
 /* If `distance` is not 0, a tile's second half lies that many strips after its first. */
-static void map_weights(const kl_gpu_launcher *launcher, kl_gpu_tensor_map *map,
-                        const kl_matmul_arguments *matmul, int32_t distance) {
+static void map_weights(kl_gpu *gpu, kl_gpu_tensor_map *map, const kl_matmul_arguments *matmul,
+                        int32_t distance) {
     const kl_matmul_tiling *tiling = &matmul->tiling;
-    const int32_t matrices = matmul->experts.tiles ? launcher->program->plan->experts.count : 1;
     const uint32_t halves = distance ? 2 : 1, values = 8 * KL_GPU_STRIP;
     const uint64_t strip_bytes = (uint64_t)matmul->weights.parts[0].strip_bytes;
     const kl_gpu_array weights = {
         .data = matmul->weights.data,
-        .sizes = {values, (uint64_t)(matmul->outputs / KL_GPU_STRIP * matrices - distance), halves,
+        .sizes = {values, (uint64_t)(matmul->outputs / KL_GPU_STRIP - distance), halves,
                   (uint64_t)matmul->inputs / 8},
         .byte_strides = {strip_bytes, (uint64_t)KL_MAX(distance, 1) * strip_bytes,
                          values * sizeof(uint16_t)},
         .box = {values, (uint32_t)tiling->strips / halves, halves,
                 (uint32_t)(tiling->chunk / 8 / tiling->cluster_down)}};
-    launcher->gpu->driver->map_array(launcher->gpu, map, &weights);
+    gpu->driver->map_array(gpu, map, &weights);
 }
 
 static void launch_direct(kl_gpu_launcher *launcher, kl_gpu_launch how, const kl_gpu_task *task,
                           const kl_matmul_arguments *matmul, const kl_gpu_step *step) {
     const int32_t head_strips = launcher->heads_are_prepared ? KL_DIRECT_HEAD / KL_GPU_STRIP : 0;
     kl_direct_arguments direct = {.matmul = *matmul};
-    map_weights(launcher, &direct.maps[0], matmul, head_strips);
+    map_weights(launcher->gpu, &direct.maps[0], matmul, head_strips);
     if (head_strips) {
         direct.attention = kl_gpu_attention_for(launcher, task + 1, step);
-        map_weights(launcher, &direct.maps[1], matmul, head_strips * direct.attention.kv_heads);
+        map_weights(launcher->gpu, &direct.maps[1], matmul,
+                    head_strips * direct.attention.kv_heads);
     }
     kl_gpu_run_in_set(launcher, how, &direct);
 }
@@ -151,10 +142,9 @@ static void launch_direct(kl_gpu_launcher *launcher, kl_gpu_launch how, const kl
 static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul,
                    const kl_gpu_step *step) {
     const kl_matmul_choice choice = choose(launcher, task, &matmul, step);
-    const kl_matmul_kind kind = choice.variant->kind;
     matmul.tiling = choice.tiling;
     matmul.prefetch = prefetch_after(launcher, task, step, matmul.rows);
-    if ((kind == KL_DIRECT || kind == KL_DIRECT_HEADS) && matmul.norm.squares &&
+    if (kl_variant_is_direct(choice.variant) && matmul.norm.squares &&
         matmul.rows <= MOST_SHARED_NORM_ROWS) {
         matmul.norm_counters = launcher->program->norm_counters;
         matmul.inverse_rms = launcher->program->inverse_rms;
@@ -166,7 +156,7 @@ static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul
         kl_gpu_grid(launcher->hopper.matmuls[index], choice.blocks, 1, choice.threads);
     how.shared_bytes = choice.shared_bytes;
     how.cluster = choice.tiling.cluster_across * choice.tiling.cluster_down;
-    launcher->heads_are_prepared = kind == KL_DIRECT_HEADS;
+    launcher->heads_are_prepared = choice.variant->kind == KL_DIRECT_HEADS;
     if (kl_variant_is_direct(choice.variant)) {
         launch_direct(launcher, how, task, &matmul, step);
     } else {

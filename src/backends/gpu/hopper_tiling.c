@@ -7,9 +7,8 @@
 
 enum {
     MAX_STAGES = 32,
-    MAILBOX_BYTES = 512,  /* the sums of a strip and a group */
-    OVERREAD_BYTES = 768, /* by the warps of a narrow direct kernel that have no strip */
-    NARROW_OUTPUTS = 96,  /* for a multiprocessor, whose two tiles of rows still take one pass */
+    MAILBOX_BYTES = 512, /* the sums of a strip and a group */
+    NARROW_OUTPUTS = 96, /* for a multiprocessor, whose two tiles of rows still take one pass */
     LEAST_HEADS_ROWS = 100,
     PREFETCH_BYTES = 4 << 20,
     LARGE_MATRIX_BYTES = 32 << 20
@@ -45,7 +44,7 @@ void kl_fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matm
                        kl_kernel_set set, int32_t most_blocks, int32_t ring_bytes) {
     assert(choice->variant); /* variants.h has one for every type */
     kl_matmul_tiling *tiling = &choice->tiling;
-    describe_stage(tiling, matmul, choice->variant->chunk ? choice->variant->chunk : tiling->chunk);
+    describe_stage(tiling, matmul, choice->variant->chunk);
     const int32_t cluster = tiling->cluster_across * tiling->cluster_down;
     const int32_t tiles = kl_tile_count(matmul, tiling), passes = KL_CEIL_DIV(tiles, most_blocks);
     const int32_t stage_bytes = tiling->strips * tiling->strip_bytes +
@@ -66,7 +65,6 @@ void kl_fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matm
                        : kl_row_tiles(matmul, tiling->groups) / tiling->cluster_down;
     tiling->keeps_weights = keeps_weights(matmul, tiling);
     choice->shared_bytes = KL_GPU_RING_HEADER + tiling->stages * stage_bytes + mailboxes;
-    if (choice->variant->kind == KL_NARROW_DIRECT) choice->shared_bytes += OVERREAD_BYTES;
 }
 
 kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, kl_kernel_set set,

@@ -83,7 +83,8 @@ void kl_gpu_run_in_set(kl_gpu_launcher *launcher, kl_gpu_launch how, const void 
 
 void kl_gpu_run_embed(kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,
                       const kl_embed_arguments *embed, int32_t rows) {
-    kl_gpu_launch how = kl_gpu_elementwise(kernel, rows, embed->width);
+    kl_gpu_launch how =
+        kl_gpu_grid(kernel, rows, embed->width / KL_GPU_SIMPLE_THREADS, KL_GPU_SIMPLE_THREADS);
     how.waits_for_previous = false;
     kl_gpu_run(launcher, how, embed);
 }
@@ -126,8 +127,10 @@ static void launch_route(kl_gpu_launcher *launcher, kl_route_arguments route,
     route.routes_first = blocks == 1;
     if (!route.routes_first)
         kl_gpu_run(launcher, kl_gpu_grid(launcher->route, blocks, 1, KL_GPU_ROUTE_THREADS), &route);
-    kl_gpu_run(launcher, kl_gpu_grid(launcher->tasks[KL_TASK_ROUTE], 1, 1, KL_GPU_ROUTE_THREADS),
-               &route);
+    /* A whole block could start early only on an empty multiprocessor. */
+    const int32_t warps = KL_MAX(step->row_count, KL_CEIL_DIV(route.routing.experts, 32));
+    route.threads = route.routes_first ? 32 * warps : KL_GPU_ROUTE_THREADS;
+    kl_gpu_run(launcher, kl_gpu_grid(launcher->tasks[KL_TASK_ROUTE], 1, 1, route.threads), &route);
 }
 
 /* ---- Whole steps ---- */
@@ -153,6 +156,18 @@ static void launch_recurrent(kl_gpu_launcher *launcher, const kl_gpu_task *task,
     kl_gpu_run(launcher, how, &p);
 }
 
+/* An H100 starts a block each 1.2 ns, which is slower than it moves a small block's values. */
+static kl_gpu_launch elementwise(const kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,
+                                 int32_t rows, int32_t width) {
+    const kl_gpu *gpu = launcher->gpu;
+    int32_t threads = KL_GPU_SIMPLE_THREADS;
+    while (gpu->has_hopper_kernels && threads < KL_GPU_MOST_SIMPLE_THREADS &&
+           width % (2 * threads) == 0 &&
+           (int64_t)rows * (width / threads) > 8 * (int64_t)gpu->multiprocessors)
+        threads *= 2;
+    return kl_gpu_grid(kernel, rows, KL_CEIL_DIV(width, threads), threads);
+}
+
 /* `own` is a copy of `task` to fill in. */
 static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_gpu_task *own,
                         const kl_gpu_step *step, int32_t rows) {
@@ -168,7 +183,7 @@ static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_g
     case KL_TASK_STAGE:
         own->stage.result.rows = rows;
         if (task == program->tasks + program->first_head_task) own->stage.readouts = step->readouts;
-        how = kl_gpu_elementwise(kernel, rows, own->stage.result.width);
+        how = elementwise(launcher, kernel, rows, own->stage.result.width);
         how.waits_for_previous = step->row_count > 0; /* without rows, it follows an upload */
         kl_gpu_run(launcher, how, &own->stage);
         break;
@@ -180,12 +195,12 @@ static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_g
     case KL_TASK_SWIGLU:
     case KL_TASK_GATE:
         own->gated.result.rows = rows;
-        kl_gpu_run(launcher, kl_gpu_elementwise(kernel, rows, own->gated.result.width),
+        kl_gpu_run(launcher, elementwise(launcher, kernel, rows, own->gated.result.width),
                    &own->gated);
         break;
     case KL_TASK_ATTENTION: kl_gpu_launch_attention(launcher, task, step); break;
     case KL_TASK_SPLIT_GATE:
-        kl_gpu_run(launcher, kl_gpu_elementwise(kernel, rows, task->split_gate.width),
+        kl_gpu_run(launcher, elementwise(launcher, kernel, rows, task->split_gate.width),
                    &task->split_gate);
         break;
     case KL_TASK_CONVOLVE:
@@ -199,13 +214,13 @@ static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_g
     case KL_TASK_ROUTE: launch_route(launcher, task->route, step); break;
     case KL_TASK_GATHER:
         own->gather.result.rows = rows;
-        kl_gpu_run(launcher, kl_gpu_elementwise(kernel, rows / 8, own->gather.result.width),
+        kl_gpu_run(launcher, elementwise(launcher, kernel, rows / 8, own->gather.result.width),
                    &own->gather);
         break;
     case KL_TASK_COMBINE:
         own->combine.routing = routing_for(program, step);
         own->combine.result.rows = rows;
-        kl_gpu_run(launcher, kl_gpu_elementwise(kernel, rows, own->combine.result.width),
+        kl_gpu_run(launcher, elementwise(launcher, kernel, rows, own->combine.result.width),
                    &own->combine);
         break;
     case KL_TASK_KIND_COUNT: break;

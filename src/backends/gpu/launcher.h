@@ -79,11 +79,6 @@ static inline kl_gpu_launch kl_gpu_grid(kl_gpu_kernel *kernel, int32_t x, int32_
         .kernel = kernel, .grid_x = x, .grid_y = y, .threads = threads, .waits_for_previous = true};
 }
 
-static inline kl_gpu_launch kl_gpu_elementwise(kl_gpu_kernel *kernel, int32_t rows, int32_t width) {
-    return kl_gpu_grid(kernel, rows, KL_CEIL_DIV(width, KL_GPU_SIMPLE_THREADS),
-                       KL_GPU_SIMPLE_THREADS);
-}
-
 void kl_gpu_run(kl_gpu_launcher *launcher, kl_gpu_launch how, const void *arguments);
 
 /* For a kernel of the launcher's set. */

@@ -12,8 +12,6 @@
      KL_NARROW, KL_##family##_TYPES, chunk, groups, 0},                                            \
     {"narrow_quantized", "relay_" #family "_" #chunk "_" #groups,                                  \
      KL_RELAY, KL_##family##_TYPES, chunk, groups, 0},
-#define NARROW_DIRECT(groups)                                                                      \
-    {"narrow_direct", "narrow_direct_" #groups, KL_NARROW_DIRECT, 1 << KL_BF16, 0, groups, 0},
 #define WIDE(type, chunk, rows)                                                                    \
     {"wide_floats", "wide_" #type "_" #chunk "_" #rows,                                            \
      KL_WIDE, 1 << KL_##type, chunk, (rows) / 8, 0},
@@ -30,7 +28,6 @@ static const kl_matmul_variant HOPPER_VARIANTS[] = {
     KL_HOPPER_WIDE_FLOAT_MATMULS(WIDE)
     KL_FOR_EACH_FAMILY(KL_HOPPER_WIDE_QUANTIZED_MATMULS, WIDE_QUANTIZED)
     KL_DIRECT_MATMULS(DIRECT)
-    KL_NARROW_DIRECT_MATMULS(NARROW_DIRECT)
     {"direct_heads", "direct_heads", KL_DIRECT_HEADS, 1 << KL_BF16, 64, 8,
      2 * KL_DIRECT_HEAD / KL_GPU_STRIP},
     {0}};

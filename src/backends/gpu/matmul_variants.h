@@ -9,7 +9,6 @@
 typedef enum kl_matmul_kind {
     KL_NARROW,
     KL_RELAY,
-    KL_NARROW_DIRECT,
     KL_WIDE,
     KL_DIRECT,
     KL_DIRECT_HEADS
@@ -19,7 +18,7 @@ typedef struct kl_matmul_variant {
     const char *file, *name; /* within its set */
     kl_matmul_kind kind;
     uint32_t types; /* a bit for each kl_dtype */
-    int32_t chunk;  /* 0 for any multiple of KL_GPU_PADDING */
+    int32_t chunk;
     int32_t groups; /* of 8 rows, for one warp or warpgroup */
     int32_t strips; /* of a direct one's tile */
 } kl_matmul_variant;
@@ -42,8 +41,7 @@ static inline bool kl_variant_is_tall(const kl_matmul_variant *variant) {
 }
 
 static inline bool kl_variant_is_direct(const kl_matmul_variant *variant) {
-    return variant->kind == KL_NARROW_DIRECT || variant->kind == KL_DIRECT ||
-           variant->kind == KL_DIRECT_HEADS;
+    return variant->kind == KL_DIRECT || variant->kind == KL_DIRECT_HEADS;
 }
 
 #endif

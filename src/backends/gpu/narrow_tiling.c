@@ -7,10 +7,8 @@ enum {
     QUANTIZED_STRIPS = 12,
     MMA_QUANTIZED_STRIPS = 8, /* of which two stages fit */
     LONG_CHAIN = 4096,        /* inputs */
-    DIRECT_STRIPS = 4,
     MOST_RELAYS = 4,
     LONG_CHUNK = 512,
-    LONGEST_CHUNK = 1024,
     HALF_RING = 110 * KL_KIB, /* leaves room for another block */
     THIRD_RING = 72 * KL_KIB  /* and for two */
 };
@@ -24,7 +22,7 @@ static const kl_matmul_variant *find_narrow(const kl_matmul_arguments *matmul, k
         if (variant->kind != kind || !kl_variant_takes(variant, &matmul->weights) ||
             variant->groups != groups)
             continue;
-        if (kl_dtype_is_quantized(dtype) || kind == KL_NARROW_DIRECT) return variant;
+        if (kl_dtype_is_quantized(dtype)) return variant;
         if (variant->chunk > chunk || matmul->inputs % variant->chunk) continue;
         if (!best || variant->chunk > best->chunk) best = variant;
     }
@@ -80,26 +78,6 @@ static int32_t float_ring_bytes(const kl_matmul_arguments *matmul, const kl_matm
                                       : HALF_RING;
 }
 
-/* wgmma pays where a block waits for its chains and not for the memory. */
-static bool suits_direct(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
-                         int64_t block_bytes, int32_t multiprocessors) {
-    if (kl_first_type(matmul) != KL_BF16 || matmul->experts.tiles || tiling->strips > DIRECT_STRIPS)
-        return false;
-    return block_bytes <= HALF_RING || matmul->outputs <= KL_GPU_STRIP * multiprocessors;
-}
-
-/* The chains pause after each stage, so it is the longest of which the ring holds three, or all. */
-static int32_t direct_chunk(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
-                            int32_t ring_bytes) {
-    const int32_t input_bytes =
-        2 * (KL_GPU_STRIP * tiling->strips + tiling->groups * KL_MIN(matmul->rows, 8));
-    int32_t chunk = LONGEST_CHUNK;
-    while (chunk > KL_GPU_PADDING &&
-           (matmul->inputs % chunk || KL_MIN(3 * chunk, matmul->inputs) * input_bytes > ring_bytes))
-        chunk -= KL_GPU_PADDING;
-    return chunk;
-}
-
 /* These only have to stream the weights. */
 static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int32_t groups,
                                           kl_kernel_set set, int32_t multiprocessors) {
@@ -118,23 +96,18 @@ static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int
         tiling.strips = KL_MAX(tiling.strips, 4);
     } else if (how == HALVED && tiling.groups == KL_NARROW_GROUPS) {
         tiling.groups /= 2;
-    } else if (how == HALVED) {
+    } else if (how == HALVED &&
+               !(matmul->experts.tiles && passes == 2)) { /* two passes become one */
         tiling.strips = KL_CEIL_DIV(tiling.strips, 2);
     }
     tiling.band = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling.groups);
     const int32_t ring_bytes = float_ring_bytes(matmul, &tiling, how, block_bytes);
-    kl_matmul_choice choice = {.tiling = tiling};
-    if (set == KL_HOPPER_KERNELS && suits_direct(matmul, &tiling, block_bytes, multiprocessors)) {
-        choice.variant = find_narrow(matmul, set, 0, tiling.groups, KL_NARROW_DIRECT);
-        choice.threads = threads_for(matmul, DIRECT_STRIPS);
-        choice.tiling.chunk = direct_chunk(matmul, &tiling, ring_bytes);
-    } else {
-        const int32_t warp_groups = tiling.groups == KL_NARROW_GROUPS && tiling.strips > 1 ? 2 : 1;
-        const int32_t usual_chunk = tiling.strips > 3 || warp_groups > 1 ? 128 : 256;
-        const int32_t chunk = how == IN_WAVES || how == GATHERED ? LONG_CHUNK : usual_chunk;
-        choice.variant = find_narrow(matmul, set, chunk, warp_groups, KL_NARROW);
-        choice.threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3);
-    }
+    const int32_t warp_groups = tiling.groups == KL_NARROW_GROUPS && tiling.strips > 1 ? 2 : 1;
+    const int32_t usual_chunk = tiling.strips > 3 || warp_groups > 1 ? 128 : 256;
+    const int32_t chunk = how == IN_WAVES || how == GATHERED ? LONG_CHUNK : usual_chunk;
+    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, chunk, warp_groups, KL_NARROW),
+                               .tiling = tiling,
+                               .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3)};
     const int32_t most_blocks = (how == HALVED || how == IN_WAVES ? 2 : 1) * multiprocessors;
     kl_fill_in_launch(&choice, matmul, set, most_blocks, ring_bytes);
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);

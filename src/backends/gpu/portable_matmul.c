@@ -4,6 +4,8 @@
 #include "backends/gpu/launcher.h"
 #include "backends/gpu/portable_packer.h"
 
+enum { MOST_SMALL_OUTPUTS = 512 };
+
 static const char FLOATS[] = "portable/matmul", QUANTIZED[] = "portable/quantized_matmul";
 
 static bool is_quantized(const kl_gpu_weights *weights) {
@@ -31,6 +33,7 @@ static void prepare(kl_gpu_launcher *launcher, const kl_gpu_task *task) {
         kernels->quantized.thin = kl_gpu_find(launcher, QUANTIZED, "quantized_thin", "");
         kernels->quantized.broad = kl_gpu_find(launcher, QUANTIZED, "quantized_broad", "");
     } else {
+        kernels->small = kl_gpu_find(launcher, FLOATS, "portable_small", "");
         kernels->floats.thin = kl_gpu_find(launcher, FLOATS, "portable_thin", "");
         kernels->floats.broad = kl_gpu_find(launcher, FLOATS, "portable_broad", "");
     }
@@ -110,9 +113,30 @@ static kl_portable_matmul_arguments arguments_for(const kl_matmul_arguments *mat
     return arguments;
 }
 
+/* It reads the weights again for each row, and its blocks should run in two waves at most. */
+static bool is_small(const kl_gpu *gpu, const kl_matmul_arguments *matmul) {
+    return !is_quantized(&matmul->weights) && !matmul->experts.tiles &&
+           matmul->inputs <= KL_GPU_SMALL_RUNS * KL_MATMUL_RUN &&
+           matmul->outputs <= MOST_SMALL_OUTPUTS &&
+           matmul->rows <= 4 * gpu->multiprocessors / (matmul->outputs / KL_GPU_SMALL_OUTPUTS);
+}
+
+static void launch_small(kl_gpu_launcher *launcher, const kl_matmul_arguments *matmul) {
+    const kl_small_matmul_arguments arguments = {arguments_for(matmul), matmul->norm,
+                                                 launcher->program->inverse_rms};
+    kl_gpu_run(launcher,
+               kl_gpu_grid(launcher->portable.small, matmul->outputs / KL_GPU_SMALL_OUTPUTS,
+                           matmul->rows, KL_GPU_SMALL_THREADS),
+               &arguments);
+}
+
 static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul,
                    const kl_gpu_step *step) {
     (void)task, (void)step;
+    if (is_small(launcher->gpu, &matmul)) {
+        launch_small(launcher, &matmul);
+        return;
+    }
     const kl_matmul_pair *kernels = &launcher->portable.floats;
     if (is_quantized(&matmul.weights)) {
         kernels = &launcher->portable.quantized;

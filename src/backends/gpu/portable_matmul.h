@@ -9,7 +9,7 @@ typedef struct kl_matmul_pair {
 } kl_matmul_pair;
 
 typedef struct kl_portable_kernels {
-    kl_gpu_kernel *embed, *quantize_inputs;
+    kl_gpu_kernel *embed, *quantize_inputs, *small;
     kl_matmul_pair floats, quantized;
     void *scratch; /* for quantized inputs; the launcher's owner allocates it */
 } kl_portable_kernels;

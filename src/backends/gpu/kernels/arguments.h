@@ -26,6 +26,7 @@ enum {
     KL_GPU_BLOCK_HEADS = 8,      /* query heads that one block attends for, in one row */
     KL_GPU_TILE_QUERIES = 128,   /* (row, head) pairs that one prefill block attends for */
     KL_GPU_SIMPLE_THREADS = 128, /* of the kernels that give each thread one element */
+    KL_GPU_MOST_SIMPLE_THREADS = 512,
     KL_GPU_PREPARE_THREADS = 8 * 32,
     KL_GPU_SAMPLE_THREADS = 1024,
     KL_GPU_SAMPLE_BLOCKS = 8, /* at most, for one readout */
@@ -312,6 +313,7 @@ typedef struct kl_route_arguments {
     kl_gpu_expert_tiles tiles;
     int32_t normalizes;
     int32_t routes_first; /* the grouping kernel also does the routing kernel's work */
+    int32_t threads;      /* of the grouping kernel */
 } kl_route_arguments;
 
 /* Copies each row's f32 staged input and its norm's factor to the row's places. */

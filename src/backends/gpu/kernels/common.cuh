@@ -6,7 +6,7 @@
 #define KL_LANE (KL_THREAD % 32)
 #define KL_WARP (KL_THREAD / 32)
 /* In a kernel that gives each thread one element, with a grid of (rows, columns / threads). */
-#define KL_COLUMN (KL_BLOCK_Y * KL_GPU_SIMPLE_THREADS + KL_THREAD)
+#define KL_COLUMN (KL_BLOCK_Y * KL_BLOCK_THREADS(KL_GPU_SIMPLE_THREADS) + KL_THREAD)
 
 /* These move in one 16-byte access. */
 typedef struct __attribute__((aligned(16))) kl_four_floats {

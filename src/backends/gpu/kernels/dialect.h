@@ -17,6 +17,7 @@
 #define KL_THREAD ((int)__builtin_amdgcn_workitem_id_x())
 #define KL_BLOCK_X ((int)__builtin_amdgcn_workgroup_id_x())
 #define KL_BLOCK_Y ((int)__builtin_amdgcn_workgroup_id_y())
+#define KL_BLOCK_THREADS(usual) (usual)
 
 #define ceilf __builtin_ceilf
 #define fmaf __builtin_fmaf
@@ -93,6 +94,8 @@ KL_INLINE void kl_add_tile_products(int32_t *sums, const uint32_t *tile, const u
 #define KL_THREAD ((int)threadIdx.x)
 #define KL_BLOCK_X ((int)blockIdx.x)
 #define KL_BLOCK_Y ((int)blockIdx.y)
+/* Of a kernel whose blocks only a Hopper gets in other than the `usual` size. */
+#define KL_BLOCK_THREADS(usual) ((int)blockDim.x)
 
 KL_INLINE void kl_sync_block(void) {
     __syncthreads();

@@ -33,10 +33,8 @@
 #define KL_MMA_WIDE_FLOAT_MATMULS(X)                                                               \
     X(BF16, 64, 32) X(BF16, 64, 64) X(BF16, 64, 128) X(F16, 64, 64) X(F16, 64, 128) X(F32, 64, 128)
 
-/* Only in the `hopper` set, for BF16. X(groups of a tile) */
-#define KL_NARROW_DIRECT_MATMULS(X) X(1) X(2) X(4)
-
-/* Likewise. X(inputs in a stage, strips of a tile, multiples of 64 rows for a warpgroup) */
+/* Only in the `hopper` set, for BF16.
+ * X(inputs in a stage, strips of a tile, multiples of 64 rows for a warpgroup) */
 #define KL_DIRECT_MATMULS(X)                                                                       \
     X(128, 3, 1) X(128, 4, 1) X(128, 6, 1)                                                         \
     X(64, 6, 1) X(64, 8, 1) X(64, 10, 1) X(64, 12, 1) X(64, 16, 1) X(64, 10, 2)

@@ -17,6 +17,7 @@
 #define KL_THREAD (lanes_place.thread)
 #define KL_BLOCK_X (lanes_place.block_x)
 #define KL_BLOCK_Y (lanes_place.block_y)
+#define KL_BLOCK_THREADS(usual) (usual)
 
 KL_INLINE void kl_sync_block(void) {
     lanes_sync_block();

@@ -4,7 +4,6 @@
 // and one helps to finish the norm.
 #pragma once
 
-#include "backends/gpu/kernels/hopper/box_feed.cuh"
 #include "backends/gpu/kernels/hopper/matmul.cuh"
 #include "backends/gpu/kernels/hopper/wgmma.cuh"
 #include "backends/gpu/kernels/variants.h"
@@ -66,6 +65,30 @@ struct WarpRows {
 DEVICE float sum_either(float first, float second, int mask) {
     const bool keeps_second = KL_LANE & mask;
     return (keeps_second ? second : first) + kl_swap_floats(keeps_second ? first : second, mask);
+}
+
+// A stage's weights lie as wgmma reads them: [chunk / 8][strip][16][8].
+// `locate` gives the map of a tile's weights, and its first strip there. Of two blocks with the
+// same strips, each loads half of a stage's inputs for both.
+template <class Locate>
+DEVICE void feed_boxes(const kl_matmul_arguments &p, Locate locate) {
+    const Stage stage(p);
+    Ring ring(p.tiling.stages, stage.bytes);
+    Tiles<true> tiles(p);
+    const auto &cluster = tiles.cluster;
+    const uint64_t policy = cache_policy(!p.tiling.keeps_weights);
+    while (tiles.next()) {
+        int strip = tiles.first_strip;
+        const kl_gpu_tensor_map *map = locate(strip);
+#pragma unroll 1
+        for (int done = 0; done < p.inputs; done += p.tiling.chunk, ring.advance()) {
+            ring.begin_fill(stage.inputs_offset);
+            copy_box(ring.data() + cluster.y * stage.inputs_offset / 2, map, strip,
+                     (done + cluster.y * p.tiling.chunk / 2) / 8, ring.filled(), policy,
+                     cluster.down > 1, (1 | 1 << cluster.across) << cluster.x);
+        }
+    }
+    prefetch_for_next_kernel(p, KL_LANE, 32);
 }
 
 // One warp of each block takes groups of rows until none is left, so none waits for a block that
@@ -164,7 +187,7 @@ DEVICE void direct_matmul(const kl_matmul_arguments &p, Locate locate, Begin beg
     kl_let_next_kernel_start();
     if (warp >= 8) {
         give_up_registers();
-        if (warp == 8) feed_boxes<true>(p, locate);
+        if (warp == 8) feed_boxes(p, locate);
         if (warp == 9) feed_inputs<true>(p);
         if (warp == 10 && p.norm_counters) share_in_norm(p, norm_is_ready);
     } else {

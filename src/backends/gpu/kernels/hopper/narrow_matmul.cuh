@@ -1,86 +1,142 @@
-// What the matmuls for few rows share. A block's first warps run the chains. Two more feed the
-// weights and the inputs, and a last one finishes the norm if there is one. Without experts the
-// grid is a multiple of the row tiles, so a block keeps its rows, of which it has 64 at most.
+// The matmul for few rows, which takes weights of any type through registers. A block has a chain
+// for each strip and GROUPS groups of rows, and a warp or a relay of warps for each. Two more warps
+// feed the weights and the inputs, and a last one finishes the norm if there is one. Without
+// experts the grid is a multiple of the row tiles, so a block keeps its rows, of which it has 64 at
+// most.
 #pragma once
 
-#include "backends/gpu/kernels/hopper/matmul.cuh"
+#include "backends/gpu/kernels/hopper/narrow_epilogue.cuh"
 #include "backends/gpu/kernels/variants.h"
 
-struct NormResults {
-    float inverse_rms[64];
-    uint64_t ready;
-};
-
-DEVICE NormResults *norm_results() {
-    return (NormResults *)(dynamic_shared + Ring::SPARE_OFFSET);
-}
-
-DEVICE void finish_norm(const kl_matmul_arguments &p) {
-    Tiles<false> tiles(p);
-    if (!tiles.next()) return;
-    const int first_row = tiles.first_group * 8;
-    kl_wait_for_previous_kernel();
-#pragma unroll 1
-    for (int done = 0; done < min(p.tiling.groups * 8, p.rows - first_row); done += 8) {
-        const float inverse_rms = kl_warp_inverse_rms(&p.norm, first_row + done, KL_NORM_LOADS);
-        if (KL_LANE % 4 == 0) norm_results()->inverse_rms[done + KL_LANE / 4] = inverse_rms;
-    }
-    __syncwarp();
-    if (KL_LANE == 0) barrier_arrive(shared_address(&norm_results()->ready));
-}
-
-// For one strip and GROUPS groups of a tile's rows, from its `own_group` on. Making one waits for
-// the previous kernel, and starts the loads that `finish` needs.
+// Expanding quantized weights takes one warp twice as long as their products take, and a chain
+// cannot be split. So where there are few chains, some warps take its stages in turn: each expands
+// its own while the others multiply, and the sums go round through shared memory.
 template <int GROUPS>
-struct NarrowEpilogue : Epilogue {
-    int own_group;
-    float4 residual[GROUPS];
-    float2 factors[GROUPS];
+struct Relay {
+    int count, own_barrier, next_barrier;
+    float4 *mailbox;
 
-    DEVICE NarrowEpilogue(const Tiles<false> &tiles, int strip, int own_group)
-        : Epilogue(tiles.p, min(strip, tiles.all_strips - 1), tiles.first_group + own_group,
-                   tiles.groups - own_group),
-          own_group(own_group) {
-        kl_wait_for_previous_kernel();
-        FOR_UNROLLED (int g = 0; g < GROUPS; g++) {
-            residual[g] = load_residual(g);
-            factors[g] = load_inverse_rms(g);
-        }
+    DEVICE Relay(int count, int chain, int member, int mailboxes)
+        : count(count), own_barrier(1 + chain * count + member),
+          next_barrier(member + 1 < count ? own_barrier + 1 : own_barrier - member),
+          mailbox((float4 *)(dynamic_shared + mailboxes) + chain * GROUPS * 32 + KL_LANE) {
     }
-
-    DEVICE void finish(float *sums) const {
-        if (p.norm.squares) barrier_wait(shared_address(&norm_results()->ready), 0);
-        FOR_UNROLLED (int g = 0; g < GROUPS; g++, sums += 4) {
-            const float *own = norm_results()->inverse_rms + first_row(own_group + g);
-            const float2 inverse_rms = p.norm.squares ? *(const float2 *)own : factors[g];
-            if (p.out.blocked) {
-                store(sums, residual[g], inverse_rms, g);
-                if (p.staged) stage_results(sums, g);
-            } else if (p.out.data) {
-                store_logits(sums, inverse_rms, g);
-            } else {
-                finish_swiglu(sums, inverse_rms, g);
-            }
-        }
+    DEVICE void receive(float (&sums)[4 * GROUPS]) const {
+        if (count == 1) return;
+        sync_threads(own_barrier, 64);
+        FOR_UNROLLED (int g = 0; g < GROUPS; g++) ((float4 *)sums)[g] = mailbox[32 * g];
+    }
+    DEVICE void send(const float (&sums)[4 * GROUPS]) const {
+        if (count == 1) return;
+        FOR_UNROLLED (int g = 0; g < GROUPS; g++) mailbox[32 * g] = ((const float4 *)sums)[g];
+        signal_threads(next_barrier, 64);
+    }
+    DEVICE void start_next_chain() const {
+        const float zeros[4 * GROUPS] = {};
+        send(zeros);
     }
 };
 
-// `readers` of the `chain_warps` release each stage.
-template <class RunChains, class FeedWeights>
-DEVICE void narrow_matmul(const kl_matmul_arguments &p, int chain_warps, int readers,
-                          RunChains run_chains, FeedWeights feed) {
+// One stage, which is one unit. `weights` and `inputs` are the addresses of the strip and of this
+// lane's ldmatrix row in the first panel. A member of a relay gets as much ready before its turn as
+// its registers hold.
+template <class Weights, bool RELAYS, int GROUPS>
+DEVICE void extend_chains(float (&sums)[4 * GROUPS], const Stage &stage, const Ring &ring,
+                          const Relay<GROUPS> &relay, uint32_t weights, uint32_t inputs) {
+    constexpr int STEPS = Weights::UNIT / 16, EARLY = !RELAYS ? 0 : GROUPS <= 2 ? STEPS : 8;
+    constexpr int EARLY_PAIRS = RELAYS && GROUPS == 1 ? STEPS / 2 : 1;
+    const Header header = Weights::load_header(weights);
+    typename Weights::Slice slice;
+    uint4 a[STEPS], b[STEPS / 2][GROUPS];
+    auto expand = [&](int step) {
+        if (step % 4 == 0)
+            slice = Weights::load_slice(weights + Weights::HEADER_BYTES +
+                                        step / 4 * Weights::SLICE_BYTES);
+        a[step] = Weights::fragment(header, slice, step);
+    };
+    auto load_inputs = [&](int pair) {
+        const uint32_t at =
+            inputs + pair / 2 * stage.panel_bytes + pair % 2 * (stage.group_bytes / 2);
+        FOR_UNROLLED (int g = 0; g < GROUPS; g++)
+            b[pair][g] = load_matrices(at + g * stage.group_bytes);
+    };
+    FOR_UNROLLED (int pair = 0; pair < EARLY_PAIRS; pair++) load_inputs(pair);
+    FOR_UNROLLED (int step = 0; step < EARLY; step++) expand(step), pin(a[step]);
+    // This returns at once. It is a loop, though, so ptxas cannot move the work above into the
+    // turn.
+    if (RELAYS) ring.wait_until_filled();
+    relay.receive(sums);
+    FOR_UNROLLED (int step = 0; step < STEPS; step++) {
+        if (step % 2 == 0 && step + 2 * EARLY_PAIRS < STEPS) load_inputs(step / 2 + EARLY_PAIRS);
+        if (step + EARLY < STEPS) expand(step + EARLY);
+        FOR_UNROLLED (int g = 0; g < GROUPS; g++)
+            mma(sums + 4 * g, a[step], b[step / 2][g], step % 2);
+    }
+}
+
+template <class Types, int CHUNK, int GROUPS, bool RELAYS>
+DEVICE void run_tiles(const kl_matmul_arguments &p, int warp) {
+    const int relays = RELAYS ? p.tiling.relays : 1, chain = warp / relays, member = warp % relays;
+    const Stage stage(p);
+    Ring ring(p.tiling.stages, stage.bytes);
+    const Relay<GROUPS> relay(relays, chain, member,
+                              KL_GPU_RING_HEADER + p.tiling.stages * stage.bytes);
+    const int own_strip = chain % p.tiling.strips, own_group = chain / p.tiling.strips * GROUPS;
+    const int group_rows = min(p.rows, 8), lane_row = min(KL_LANE % 8, group_rows - 1);
+    const int inputs = stage.inputs_offset + own_group * stage.group_bytes +
+                       (KL_LANE / 8 * group_rows + lane_row) * 16;
+    const int units = p.inputs / p.tiling.chunk;
+    int unit = member;
+    ring.advance_by(member);
+    if (member + 1 == relays) relay.start_next_chain();
+    for (Tiles<false> tiles(p); tiles.next(); unit -= units) {
+        const int strip = tiles.first_strip + own_strip;
+        const NarrowEpilogue<GROUPS> epilogue(tiles, strip, own_group);
+        float sums[4 * GROUPS] = {};
+        Types::template with<CHUNK>(p.weights.parts[part_of(p, strip)].dtype, [&](auto weights) {
+#pragma unroll 1
+            for (; unit < units; unit += relays, ring.advance_by(relays)) {
+                ring.wait_until_filled();
+                extend_chains<decltype(weights), RELAYS>(
+                    sums, stage, ring, relay, ring.data() + own_strip * p.tiling.strip_bytes,
+                    ring.data() + inputs);
+                if (unit + 1 < units) relay.send(sums);
+                ring.release();
+            }
+        });
+        if (unit - relays != units - 1) continue;
+        relay.start_next_chain();
+        if (strip >= tiles.all_strips) continue;
+        FOR_UNROLLED (int i = 0; Types::SHRUNK && i < 4 * GROUPS; i++) sums[i] *= KL_OPERAND_SHRINK;
+        epilogue.finish(sums);
+    }
+    float unused[4 * GROUPS];
+    if (unit == 0) relay.receive(unused);
+}
+
+template <class Types, int CHUNK, int GROUPS, bool RELAYS>
+DEVICE void narrow_matmul(const kl_matmul_arguments &p) {
+    const int chains = p.tiling.strips * (p.tiling.groups / GROUPS),
+              chain_warps = chains * p.tiling.relays;
     const int warp = uniform_warp();
-    Ring(p.tiling.stages, 0).init(2, readers);
+    Ring(p.tiling.stages, 0).init(2, chains);
     if (KL_THREAD == 0) barrier_init(shared_address(&norm_results()->ready), 1);
     __syncthreads();
     kl_let_next_kernel_start();
     if (warp < chain_warps) {
-        run_chains(warp);
+        run_tiles<Types, CHUNK, GROUPS, RELAYS>(p, warp);
     } else if (warp == chain_warps) {
-        feed();
+        feed_weights<false, 1>(p, 0);
     } else if (warp == chain_warps + 1) {
         feed_inputs<false>(p);
     } else if (p.norm.squares) {
         finish_norm(p);
     }
 }
+
+// A block may have 16 warps, which leaves each thread 128 registers.
+#define NARROW_KERNEL(kind, RELAYS, type, Types, chunk, height)                                    \
+    extern "C" __global__ void __maxnreg__(RELAYS ? 128 : 64 + 16 * height) IN_SET(                \
+        kind##_##type##_##chunk##_##height)(const __grid_constant__ kl_matmul_arguments p) {       \
+        narrow_matmul<Types, chunk, height, RELAYS>(p);                                            \
+    }

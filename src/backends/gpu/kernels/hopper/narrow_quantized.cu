@@ -1,4 +1,4 @@
-#include "backends/gpu/kernels/hopper/narrow_chains.cuh"
+#include "backends/gpu/kernels/hopper/narrow_matmul.cuh"
 
 #define KERNEL(family, ...)                                                                        \
     NARROW_KERNEL(narrow, false, family, QuantizedTypes<KL_##family##_TYPES>, __VA_ARGS__)

@@ -48,11 +48,9 @@ DEVICE void wgmma_end() {
 // clang-format off
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define LIST8 "%0,%1,%2,%3"
-#define LIST16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define LIST32 TEN() "%10,%11,%12,%13,%14,%15"
 #define LIST48 TEN() TEN(1) "%20,%21,%22,%23"
 #define LIST64 TEN() TEN(1) TEN(2) "%30,%31"
-#define LIST80 TEN() TEN(1) TEN(2) "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39"
 #define LIST96 TEN() TEN(1) TEN(2) TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47"
 #define SIXTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
 #define LIST128 SIXTY "%60,%61,%62,%63"
@@ -67,11 +65,9 @@ DEVICE void wgmma_end() {
 // X(N, the numbers of the seven operands after the sums, the sums)
 #define WGMMA_SIZES(X) \
     X(8, 4, 5, 6, 7, 8, 9, 10, SUMS4(sums, 0)) \
-    X(16, 8, 9, 10, 11, 12, 13, 14, SUMS4(sums, 0), SUMS4(sums, 4)) \
     X(32, 16, 17, 18, 19, 20, 21, 22, SUMS16(sums, 0)) \
     X(48, 24, 25, 26, 27, 28, 29, 30, SUMS16(sums, 0), SUMS4(sums, 16), SUMS4(sums, 20)) \
     X(64, 32, 33, 34, 35, 36, 37, 38, SUMS32(sums, 0)) \
-    X(80, 40, 41, 42, 43, 44, 45, 46, SUMS32(sums, 0), SUMS4(sums, 32), SUMS4(sums, 36)) \
     X(96, 48, 49, 50, 51, 52, 53, 54, SUMS32(sums, 0), SUMS16(sums, 32)) \
     X(128, 64, 65, 66, 67, 68, 69, 70, SUMS64(sums, 0)) \
     X(160, 80, 81, 82, 83, 84, 85, 86, SUMS64(sums, 0), SUMS16(sums, 64)) \

@@ -1,5 +1,5 @@
-/* The kernels that give each thread one element. Both profiles use them. Blocks have
- * KL_GPU_SIMPLE_THREADS threads; the grid is (rows, columns / threads) unless stated. */
+/* The kernels that give each thread one element. Both profiles use them. The grid is
+ * (rows, columns / threads) unless stated. */
 #include "backends/gpu/kernels/common.cuh"
 
 KL_KERNEL(KL_GPU_SIMPLE_THREADS) pack(const kl_pack_arguments p) {
@@ -34,7 +34,7 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) embed(const kl_embed_arguments p) {
     *kl_element(p.out, KL_BLOCK_X, KL_COLUMN) = value;
 }
 
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) stage(const kl_stage_arguments p) {
+KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) stage(const kl_stage_arguments p) {
     kl_let_next_kernel_start();
     const int row = KL_BLOCK_X, column = KL_COLUMN;
     const int source_row = p.readouts ? p.readouts[row].row : row;
@@ -51,7 +51,7 @@ KL_KERNEL(32) finish_norm(const kl_finish_norm_arguments p) {
     if (KL_THREAD % 4 == 0) p.inverse_rms[KL_BLOCK_X * 8 + KL_THREAD / 4] = inverse_rms;
 }
 
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) swiglu(const kl_gated_arguments p) {
+KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) swiglu(const kl_gated_arguments p) {
     kl_let_next_kernel_start();
     kl_wait_for_previous_kernel();
     const int row = KL_BLOCK_X, column = KL_COLUMN;
@@ -60,7 +60,7 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) swiglu(const kl_gated_arguments p) {
     kl_store_result(&p.result, row, column, value, 1.0F);
 }
 
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) gate(const kl_gated_arguments p) {
+KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) gate(const kl_gated_arguments p) {
     kl_let_next_kernel_start();
     kl_wait_for_previous_kernel();
     const int row = KL_BLOCK_X, column = KL_COLUMN;
@@ -69,7 +69,7 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) gate(const kl_gated_arguments p) {
     kl_store_result(&p.result, row, column, value, 1.0F);
 }
 
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) split_gate(const kl_split_gate_arguments p) {
+KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) split_gate(const kl_split_gate_arguments p) {
     kl_let_next_kernel_start();
     kl_wait_for_previous_kernel();
     const int row = KL_BLOCK_X, column = KL_COLUMN;

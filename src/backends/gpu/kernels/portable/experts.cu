@@ -10,8 +10,8 @@ KL_INLINE float warp_total(float value) {
 }
 
 /* One warp does a row. Lane l ranks the experts l, l + 32 and so on, holding the first few in
- * registers, and ends up with slot l. */
-KL_INLINE void route_row(const kl_route_arguments *p, int row) {
+ * registers, and ends up with slot l, whose expert it returns, or -1. */
+KL_INLINE int route_row(const kl_route_arguments *p, int row) {
     const int experts = p->routing.experts, used = p->routing.used;
     const float *logits = p->logits.data + (size_t)row * p->logits.stride;
     uint64_t held[HELD], ceiling = ~(uint64_t)0, own = 0;
@@ -33,20 +33,23 @@ KL_INLINE void route_row(const kl_route_arguments *p, int row) {
         ceiling = kl_reduce_warp(best, 0);
         if (!slot) top = kl_rank_logit(ceiling);
         if (slot == KL_LANE) own = ceiling;
-        total += kl_router_share(kl_rank_logit(ceiling), top);
     }
-    if (!p->normalizes) {
-        total = 0;
+    const float share = KL_LANE < used ? kl_router_share(kl_rank_logit(own), top) : 0.0F;
+    if (p->normalizes) {
+        for (int slot = 0; slot < used; slot++) total += kl_swap_floats(share, KL_LANE ^ slot);
+    } else {
         for (int expert = KL_LANE; expert < experts; expert += 32)
             total += kl_router_share(logits[expert], top);
         total = warp_total(total);
     }
     poison = warp_total(poison);
-    if (KL_LANE >= used) return;
+    if (KL_LANE >= used) return -1;
     float *routes = p->routing.routes.data + (size_t)row * p->routing.routes.stride;
     const bool finite = poison == 0.0F;
-    routes[KL_LANE] = (float)(finite ? kl_rank_token(own) : KL_LANE);
-    routes[used + KL_LANE] = finite ? kl_router_share(kl_rank_logit(own), top) / total : poison;
+    const int expert = finite ? kl_rank_token(own) : KL_LANE;
+    routes[KL_LANE] = (float)expert;
+    routes[used + KL_LANE] = finite ? share / total : poison;
+    return expert;
 }
 
 /* Grid (rows / 32). */
@@ -79,52 +82,67 @@ KL_INLINE int expert_of(const kl_gpu_routing *routing, int pair) {
     return (int)routing->routes.data[(size_t)row * routing->routes.stride + pair % routing->used];
 }
 
-/* Gives the slots their places, and lists the tiles. One block, with a thread for each expert. */
-KL_KERNEL(KL_GPU_ROUTE_THREADS) group(const kl_route_arguments p) {
-    KL_SHARED uint32_t counters[THREADS], warp_sums[2][WARPS];
-    const kl_gpu_routing *routing = &p.routing;
-    const int pairs = routing->row_count * routing->used, height = p.tiles.most_groups;
-    kl_let_next_kernel_start();
-    counters[KL_THREAD] = 0;
-    kl_wait_for_previous_kernel();
-    if (p.routes_first && KL_WARP < routing->row_count) route_row(&p, KL_WARP);
-    for (int place = KL_THREAD; place < routing->place_count; place += THREADS)
-        routing->sources[place] = -1;
-    for (int tile = KL_THREAD; tile < p.tiles.count; tile += THREADS)
-        p.tiles.tiles[tile].group_count = 0;
+/* Lists the tiles, and turns each expert's count into its first place. */
+KL_INLINE void list_tiles(const kl_gpu_expert_tiles *list, uint32_t *counters,
+                          uint32_t (*warp_sums)[WARPS]) {
     kl_sync_block();
-    for (int pair = KL_THREAD; pair < pairs; pair += THREADS) {
-        const int expert = expert_of(routing, pair);
-        if (expert >= 0) kl_atomic_add(&counters[expert], 1);
-    }
-    kl_sync_block();
-    const int groups = KL_CEIL_DIV((int)counters[KL_THREAD], 8),
-              tiles = KL_CEIL_DIV(groups, height);
+    const int groups = KL_CEIL_DIV((int)counters[KL_THREAD], 8), height = list->most_groups;
+    const int tiles = KL_CEIL_DIV(groups, height);
     const int first_group = (int)sum_before(groups, warp_sums[0]);
     const int first_tile = (int)sum_before(tiles, warp_sums[1]);
     counters[KL_THREAD] = first_group * 8;
     for (int i = 0; i < tiles; i++) {
         const kl_gpu_expert_tile tile = {KL_THREAD, first_group + i * height,
                                          KL_MIN(height, groups - i * height)};
-        p.tiles.tiles[first_tile + i] = tile;
+        list->tiles[first_tile + i] = tile;
     }
     kl_sync_block();
-    for (int pair = KL_THREAD; pair < pairs; pair += THREADS) {
+}
+
+KL_INLINE void give_place(const kl_gpu_routing *routing, uint32_t *counter, int row, int slot) {
+    const int place = (int)kl_atomic_add(counter, 1);
+    routing->places[row * routing->used + slot] = place;
+    routing->sources[place] = row;
+}
+
+/* Gives the slots their places, and lists the tiles. One block, with a thread for each expert. If
+ * it routes first, a thread also has at most one slot, which it keeps. */
+KL_KERNEL(KL_GPU_ROUTE_THREADS) group(const kl_route_arguments p) {
+    KL_SHARED uint32_t counters[THREADS], warp_sums[2][WARPS];
+    const kl_gpu_routing *routing = &p.routing;
+    const int routed = p.routes_first ? 0 : routing->row_count * routing->used;
+    const bool has_row = p.routes_first && KL_WARP < routing->row_count;
+    kl_let_next_kernel_start();
+    counters[KL_THREAD] = 0;
+    const bool is_wanted = has_row && routing->rows[KL_WARP].role != KL_ROW_PADDING;
+    kl_sync_block();
+    kl_wait_for_previous_kernel();
+    const int own = has_row ? route_row(&p, KL_WARP) : -1;
+    if (is_wanted && own >= 0) kl_atomic_add(&counters[own], 1);
+    for (int place = KL_THREAD; place < routing->place_count; place += p.threads)
+        routing->sources[place] = -1;
+    for (int tile = KL_THREAD; tile < p.tiles.count; tile += p.threads)
+        p.tiles.tiles[tile].group_count = 0;
+    for (int pair = KL_THREAD; pair < routed; pair += p.threads) {
         const int expert = expert_of(routing, pair);
-        if (expert < 0) continue;
-        const int place = (int)kl_atomic_add(&counters[expert], 1);
-        routing->places[pair] = place;
-        routing->sources[place] = pair / routing->used;
+        if (expert >= 0) kl_atomic_add(&counters[expert], 1);
+    }
+    list_tiles(&p.tiles, counters, warp_sums);
+    if (is_wanted && own >= 0) give_place(routing, &counters[own], KL_WARP, KL_LANE);
+    for (int pair = KL_THREAD; pair < routed; pair += p.threads) {
+        const int expert = expert_of(routing, pair);
+        if (expert >= 0)
+            give_place(routing, &counters[expert], pair / routing->used, pair % routing->used);
     }
 }
 
-/* Grid (places / 8, columns / 128); a thread copies 8 columns. The kernels after this one start
+/* Grid (places / 8, columns / threads); a thread copies 8 columns. The kernels after this one start
  * only once it has waited, so they may read the routing at once. */
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) gather(const kl_gather_arguments p) {
+KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) gather(const kl_gather_arguments p) {
     kl_wait_for_previous_kernel();
     kl_let_next_kernel_start();
     const int place = KL_BLOCK_X * 8 + KL_THREAD % 8, row = p.sources[place];
-    const int column = KL_BLOCK_Y * KL_GPU_PADDING + KL_THREAD / 8 * 8;
+    const int column = KL_COLUMN / 8 * 8;
     if (row < 0) return;
     const kl_four_floats *in =
         (const kl_four_floats *)(p.in + (size_t)row * p.result.width + column);
@@ -146,7 +164,7 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) gather(const kl_gather_arguments p) {
 
 /* A thread for each element. It reads the routing before it waits, since each later load queues
  * behind the next matmul's weights. */
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) combine(const kl_combine_arguments p) {
+KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) combine(const kl_combine_arguments p) {
     kl_let_next_kernel_start();
     const int row = KL_BLOCK_X, column = KL_COLUMN, used = p.routing.used;
     const float gain = p.result.gain ? p.result.gain[column] : 1.0F;

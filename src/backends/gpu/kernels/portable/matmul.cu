@@ -76,6 +76,62 @@ KL_KERNEL(KL_GPU_MATMUL_THREADS) portable_thin(const kl_matmul p) {
     }
 }
 
+/* ---- Small: for a router, whose time is all waiting. Grid (outputs / 8, rows). A thread has its
+ * run's weights before the previous kernel ends, and the last warp finishes the norm. ---- */
+
+enum { RUN_FOURS = KL_MATMUL_RUN / 4 };
+
+typedef struct small_shared {
+    kl_four_floats in[KL_GPU_SMALL_RUNS][RUN_FOURS + 1]; /* spaced into different banks */
+    float chains[KL_GPU_SMALL_RUNS][KL_GPU_SMALL_OUTPUTS], inverse_rms;
+} small_shared;
+
+/* Runs past the last repeat it. */
+KL_INLINE void chain_small_run(const kl_matmul *p, small_shared *shared) {
+    const int slot = KL_THREAD / KL_GPU_SMALL_OUTPUTS, own = KL_THREAD % KL_GPU_SMALL_OUTPUTS;
+    const int column = KL_MIN(slot, p->runs - 1) * KL_MATMUL_RUN;
+    const kl_block_rows rows = {(const char *)p->weights, KL_BLOCK_Y, 1};
+    float weights[KL_MATMUL_RUN], sum = 0;
+    FOR_UNROLLED (int done = 0; done < KL_MATMUL_RUN; done += THIN_WEIGHTS) {
+        stored_weights pieces[THIN_PIECES] = {};
+        load_weights(pieces, THIN_PIECES, p, &rows, KL_BLOCK_X * KL_GPU_SMALL_OUTPUTS + own,
+                     column + done);
+        widen_weights(weights + done, pieces, THIN_PIECES, p->dtype);
+    }
+    kl_wait_for_previous_kernel();
+    const kl_four_floats *in = inputs_of(p, &rows, 0) + column / 4;
+    FOR_UNROLLED (int i = 0; i < RUN_FOURS; i += KL_GPU_SMALL_OUTPUTS)
+        shared->in[slot][own + i] = in[own + i];
+    kl_sync_warp();
+    FOR_UNROLLED (int i = 0; i < RUN_FOURS; i++) {
+        const kl_four_floats x = shared->in[slot][i];
+        FOR_UNROLLED (int j = 0; j < 4; j++) sum = fmaf(weights[4 * i + j], x.at[j], sum);
+    }
+    shared->chains[slot][own] = sum;
+}
+
+KL_KERNEL(KL_GPU_SMALL_THREADS) portable_small(const kl_small_matmul_arguments p) {
+    KL_SHARED small_shared shared;
+    const int row = KL_BLOCK_Y;
+    kl_let_next_kernel_start();
+    if (KL_THREAD < KL_GPU_SMALL_OUTPUTS * KL_GPU_SMALL_RUNS) {
+        chain_small_run(&p.matmul, &shared);
+    } else if (p.norm.squares) {
+        kl_wait_for_previous_kernel();
+        const float inverse_rms = kl_warp_inverse_rms(&p.norm, row / 8 * 8, KL_NORM_LOADS);
+        if (KL_LANE == row % 8 * 4) shared.inverse_rms = inverse_rms;
+        if (KL_LANE == row % 8 * 4 && !KL_BLOCK_X) p.inverse_rms[row] = inverse_rms;
+    }
+    kl_sync_block();
+    if (KL_THREAD >= KL_GPU_SMALL_OUTPUTS) return;
+    float total = 0;
+    FOR_UNROLLED (int run = 0; run < KL_GPU_SMALL_RUNS; run++) {
+        if (run < p.matmul.runs) total += shared.chains[run][KL_THREAD];
+    }
+    if (p.norm.squares) total *= shared.inverse_rms;
+    kl_write_output(&p.matmul, row, KL_BLOCK_X * KL_GPU_SMALL_OUTPUTS + KL_THREAD, total);
+}
+
 /* ---- Broad: 8 outputs by 4 rows to a thread ---- */
 
 enum { SLICE = 16 }; /* inputs in shared memory at a time */

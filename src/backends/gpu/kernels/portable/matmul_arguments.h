@@ -21,6 +21,9 @@ enum {
     KL_GPU_THIN_ROWS = 8,   /* rows of a block of the matmul for few rows */
     KL_GPU_BROAD_ROWS = 64, /* and of the one for many, which takes KL_GPU_PADDING outputs */
     KL_GPU_MATMUL_THREADS = 256,
+    KL_GPU_SMALL_OUTPUTS = 8, /* of a block of the matmul for a small matrix, which has one row */
+    KL_GPU_SMALL_RUNS = 16,   /* the most that it takes */
+    KL_GPU_SMALL_THREADS = KL_GPU_SMALL_OUTPUTS * KL_GPU_SMALL_RUNS + 32,
     KL_GPU_RUN_BLOCKS = KL_MATMUL_RUN / KL_INPUT_BLOCK,
     KL_GPU_BLOCK_RUNS = KL_MAX_BLOCK / KL_MATMUL_RUN,
     KL_GPU_QUANTIZE_RUNS = 4 /* of a block of the kernel that quantizes inputs, a warp for each */
@@ -81,5 +84,12 @@ typedef struct kl_portable_matmul_arguments {
     const kl_gpu_expert_tile *tiles; /* one for each row of the grid; NULL without experts */
     size_t expert_bytes;
 } kl_portable_matmul_arguments;
+
+/* Also finishes the norm, if there is one. */
+typedef struct kl_small_matmul_arguments {
+    kl_portable_matmul_arguments matmul;
+    kl_gpu_norm norm;
+    float *inverse_rms;
+} kl_small_matmul_arguments;
 
 #endif
