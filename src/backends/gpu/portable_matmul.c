@@ -4,7 +4,7 @@
 #include "backends/gpu/launcher.h"
 #include "backends/gpu/portable_packer.h"
 
-enum { MOST_SMALL_OUTPUTS = 512 };
+enum { MOST_SMALL_OUTPUTS = 512, MOST_SMALL_RESULTS = 4096 };
 
 static const char FLOATS[] = "portable/matmul", QUANTIZED[] = "portable/quantized_matmul";
 
@@ -113,12 +113,12 @@ static kl_portable_matmul_arguments arguments_for(const kl_matmul_arguments *mat
     return arguments;
 }
 
-/* It reads the weights again for each row, and its blocks should run in two waves at most. */
-static bool is_small(const kl_gpu *gpu, const kl_matmul_arguments *matmul) {
+/* That kernel reads the weights again for each row. */
+static bool is_small(const kl_matmul_arguments *matmul) {
     return !is_quantized(&matmul->weights) && !matmul->experts.tiles &&
            matmul->inputs <= KL_GPU_SMALL_RUNS * KL_MATMUL_RUN &&
            matmul->outputs <= MOST_SMALL_OUTPUTS &&
-           matmul->rows <= 4 * gpu->multiprocessors / (matmul->outputs / KL_GPU_SMALL_OUTPUTS);
+           matmul->rows <= MOST_SMALL_RESULTS / matmul->outputs;
 }
 
 static void launch_small(kl_gpu_launcher *launcher, const kl_matmul_arguments *matmul) {
@@ -133,7 +133,7 @@ static void launch_small(kl_gpu_launcher *launcher, const kl_matmul_arguments *m
 static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul,
                    const kl_gpu_step *step) {
     (void)task, (void)step;
-    if (is_small(launcher->gpu, &matmul)) {
+    if (is_small(&matmul)) {
         launch_small(launcher, &matmul);
         return;
     }
