@@ -54,7 +54,7 @@ void kl_fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matm
     if (set == KL_MMA_KERNELS)
         ring_bytes = KL_MIN(ring_bytes, KL_MMA_SHARED_BYTES - KL_GPU_RING_HEADER - mailboxes);
     const int32_t usable = KL_MIN(passes * (matmul->inputs / tiling->chunk), MAX_STAGES);
-    tiling->stages = KL_MAX(KL_MIN(KL_MAX(ring_bytes / stage_bytes, 2), usable), tiling->relays);
+    tiling->stages = KL_MAX(KL_MIN(ring_bytes / stage_bytes, usable), KL_MAX(tiling->relays, 2));
     choice->blocks =
         matmul->experts.tiles ? KL_MIN(tiles, most_blocks) : KL_CEIL_DIV(tiles, passes);
     choice->blocks = KL_ROUND_UP(choice->blocks, cluster);

@@ -127,7 +127,7 @@ static void launch_route(kl_gpu_launcher *launcher, kl_route_arguments route,
     route.routes_first = blocks == 1;
     if (!route.routes_first)
         kl_gpu_run(launcher, kl_gpu_grid(launcher->route, blocks, 1, KL_GPU_ROUTE_THREADS), &route);
-    /* A whole block could start early only on an empty multiprocessor. */
+    /* A block of 1,024 threads could start early only on an empty multiprocessor. */
     const int32_t warps = KL_MAX(step->row_count, KL_CEIL_DIV(route.routing.experts, 32));
     route.threads = route.routes_first ? 32 * warps : KL_GPU_ROUTE_THREADS;
     kl_gpu_run(launcher, kl_gpu_grid(launcher->tasks[KL_TASK_ROUTE], 1, 1, route.threads), &route);
@@ -156,7 +156,8 @@ static void launch_recurrent(kl_gpu_launcher *launcher, const kl_gpu_task *task,
     kl_gpu_run(launcher, how, &p);
 }
 
-/* An H100 starts a block each 1.2 ns, which is slower than it moves a small block's values. */
+/* An H100 starts a block each 1.2 ns, which is slower than it moves a small block's values.
+ * KL_BLOCK_THREADS allows larger ones on no other card. */
 static kl_gpu_launch elementwise(const kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,
                                  int32_t rows, int32_t width) {
     const kl_gpu *gpu = launcher->gpu;

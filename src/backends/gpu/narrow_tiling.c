@@ -92,12 +92,12 @@ static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int
         (int64_t)passes * tiling.strips * matmul->weights.parts[0].strip_bytes;
     const dealing how =
         set == KL_HOPPER_KERNELS ? choose_dealing(matmul, &tiling, passes, block_bytes) : EVENLY;
+    const bool halves_passes = matmul->experts.tiles && passes == 2; /* in place of the tiles */
     if (how == GATHERED) {
         tiling.strips = KL_MAX(tiling.strips, 4);
     } else if (how == HALVED && tiling.groups == KL_NARROW_GROUPS) {
         tiling.groups /= 2;
-    } else if (how == HALVED &&
-               !(matmul->experts.tiles && passes == 2)) { /* two passes become one */
+    } else if (how == HALVED && !halves_passes) {
         tiling.strips = KL_CEIL_DIV(tiling.strips, 2);
     }
     tiling.band = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling.groups);

@@ -113,7 +113,7 @@ static kl_portable_matmul_arguments arguments_for(const kl_matmul_arguments *mat
     return arguments;
 }
 
-/* That kernel reads the weights again for each row. */
+/* portable_small reads the weights again for each row. */
 static bool is_small(const kl_matmul_arguments *matmul) {
     return !is_quantized(&matmul->weights) && !matmul->experts.tiles &&
            matmul->inputs <= KL_GPU_SMALL_RUNS * KL_MATMUL_RUN &&

@@ -27,9 +27,8 @@ static inline int32_t kl_tile_count(const kl_matmul_arguments *matmul,
            tiling->cluster_across * kl_row_tiles(matmul, tiling->groups);
 }
 
-/* Completes a choice that has its variant, the shape of its tiles and, if the variant leaves that
- * open, its chunk. Every block gets the same number of tiles, and as many stages as fit and can be
- * used. */
+/* Completes a choice that has its variant and the shape of its tiles. Every block gets the same
+ * number of tiles, and as many stages as fit and can be used. */
 void kl_fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matmul,
                        kl_kernel_set set, int32_t most_blocks, int32_t ring_bytes);
 

@@ -279,7 +279,7 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
                         set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
         assert_true(set == KL_HOPPER_KERNELS ||
                     choice.tiling.cluster_across * choice.tiling.cluster_down == 1);
-        assert_in_range(choice.tiling.stages, KL_MIN(sizes.inputs / choice.tiling.chunk, 2), 32);
+        assert_in_range(choice.tiling.stages, 2, 32);
         assert_true(choice.tiling.relays <= choice.tiling.stages);
         assert_int_equal(choice.tiling.relays > 1, choice.variant->kind == KL_RELAY);
         assert_in_range(choice.threads, 96, 512);

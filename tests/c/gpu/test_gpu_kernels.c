@@ -50,6 +50,8 @@ static const tiny_model EXPERT_MODELS[] = {
      FIXTURE_EXPERTS(300, 9, 24, 0), .unnormalized_routes = true, .seed = 11},
     {FIXTURE_SHAPE("qwen3_5_moe", KL_F16, 2, 74, 64, 2, 1, 32, 90),
      FIXTURE_RECURRENT(2, 8, 1, 3, 16, 24, 4), FIXTURE_EXPERTS(3, 2, 37, 41), .seed = 12},
+    {FIXTURE_SHAPE("qwen3_moe", KL_BF16, 1, 1024, 64, 2, 1, 64, 50), FIXTURE_EXPERTS(40, 2, 64, 0),
+     .seed = 18},
 };
 
 static const tiny_model MIXED_MODELS[] = {
@@ -183,10 +185,8 @@ static void check_later_lone_row(runner *run) {
 }
 
 /* One multiprocessor gets the tiles of a long prompt. */
-static void check_planted_nan(int32_t head_size, int32_t multiprocessors) {
+static void check_planted_nan(tiny_model shape, int32_t multiprocessors) {
     enum { PLANTED = 21, LENGTH = 123 };
-    tiny_model shape = tiny_model_default();
-    shape.head_size = head_size;
     shape.context = 400;
     shape.tied = false;
     shape.nan_token = shape.vocabulary - 1;
@@ -214,8 +214,12 @@ static void check_planted_nan(int32_t head_size, int32_t multiprocessors) {
 
 static void test_nan_spoils_only_later_rows(void **state) {
     (void)state;
-    check_planted_nan(22, 0);
-    check_planted_nan(128, 1);
+    tiny_model shape = tiny_model_default();
+    shape.head_size = 22;
+    check_planted_nan(shape, 0);
+    shape.head_size = 128;
+    check_planted_nan(shape, 1);
+    check_planted_nan(EXPERT_MODELS[0], 0);
 }
 
 static void test_tensor_cores_follow_their_model(void **state) {

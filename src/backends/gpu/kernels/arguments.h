@@ -23,10 +23,10 @@ enum {
     KL_GPU_TILE_KEYS = 16,
     KL_GPU_MAX_HEAD = 256,
     KL_GPU_MAX_TAPS = 8,
-    KL_GPU_BLOCK_HEADS = 8,      /* query heads that one block attends for, in one row */
-    KL_GPU_TILE_QUERIES = 128,   /* (row, head) pairs that one prefill block attends for */
-    KL_GPU_SIMPLE_THREADS = 128, /* of the kernels that give each thread one element */
-    KL_GPU_MOST_SIMPLE_THREADS = 512,
+    KL_GPU_BLOCK_HEADS = 8,           /* query heads that one block attends for, in one row */
+    KL_GPU_TILE_QUERIES = 128,        /* (row, head) pairs that one prefill block attends for */
+    KL_GPU_SIMPLE_THREADS = 128,      /* of the kernels that give each thread one element */
+    KL_GPU_MOST_SIMPLE_THREADS = 512, /* that some of them get with many rows */
     KL_GPU_PREPARE_THREADS = 8 * 32,
     KL_GPU_SAMPLE_THREADS = 1024,
     KL_GPU_SAMPLE_BLOCKS = 8, /* at most, for one readout */

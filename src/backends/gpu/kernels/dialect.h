@@ -94,7 +94,7 @@ KL_INLINE void kl_add_tile_products(int32_t *sums, const uint32_t *tile, const u
 #define KL_THREAD ((int)threadIdx.x)
 #define KL_BLOCK_X ((int)blockIdx.x)
 #define KL_BLOCK_Y ((int)blockIdx.y)
-/* Of a kernel whose blocks only a Hopper gets in other than the `usual` size. */
+/* The block's size. Only a Hopper is given another than `usual`, so for AMD it is a constant. */
 #define KL_BLOCK_THREADS(usual) ((int)blockDim.x)
 
 KL_INLINE void kl_sync_block(void) {
@@ -159,6 +159,7 @@ KL_INLINE uint64_t kl_reduce_warp(uint64_t value, int by_sum) {
 
 /* From Hopper on, a kernel may start while the one before it still runs. Until it has waited, it
  * may read only weights, the step's inputs and what earlier steps cached, and may write nothing.
+ * After `gather`, which waits first, it may also read the routing.
  * Some thread of every kernel must wait, or the next kernel's wait would not cover this one's
  * predecessors. */
 KL_INLINE void kl_let_next_kernel_start(void) {

@@ -35,7 +35,7 @@ KL_INLINE int route_row(const kl_route_arguments *p, int row) {
         if (slot == KL_LANE) own = ceiling;
     }
     const float share = KL_LANE < used ? kl_router_share(kl_rank_logit(own), top) : 0.0F;
-    if (p->normalizes) {
+    if (p->normalizes) { /* every lane adds the slots' shares in order */
         for (int slot = 0; slot < used; slot++) total += kl_swap_floats(share, KL_LANE ^ slot);
     } else {
         for (int expert = KL_LANE; expert < experts; expert += 32)
@@ -105,8 +105,9 @@ KL_INLINE void give_place(const kl_gpu_routing *routing, uint32_t *counter, int 
     routing->sources[place] = row;
 }
 
-/* Gives the slots their places, and lists the tiles. One block, with a thread for each expert. If
- * it routes first, a thread also has at most one slot, which it keeps. */
+/* Gives the slots their places, and lists the tiles. One block, with a thread or more for each
+ * expert. If it routes first, it also has a warp for each row, and a lane keeps its slot's expert.
+ */
 KL_KERNEL(KL_GPU_ROUTE_THREADS) group(const kl_route_arguments p) {
     KL_SHARED uint32_t counters[THREADS], warp_sums[2][WARPS];
     const kl_gpu_routing *routing = &p.routing;

@@ -76,8 +76,9 @@ KL_KERNEL(KL_GPU_MATMUL_THREADS) portable_thin(const kl_matmul p) {
     }
 }
 
-/* ---- Small: for a router, whose time is all waiting. Grid (outputs / 8, rows). A thread has its
- * run's weights before the previous kernel ends, and the last warp finishes the norm. ---- */
+/* ---- Small: for a matrix like a router's, whose time is all waiting. Grid (outputs / 8, rows). A
+ * thread has its run's weights before the previous kernel ends, and the last warp finishes the
+ * norm. ---- */
 
 enum { RUN_FOURS = KL_MATMUL_RUN / 4 };
 

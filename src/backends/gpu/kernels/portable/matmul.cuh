@@ -1,5 +1,5 @@
 /* What the `portable` matmuls share, whatever their weights. Each sums runs of KL_MATMUL_RUN inputs
- * as chains from zero, and adds the runs in order. There are two shapes:
+ * as chains from zero, and adds the runs in order. Every type has two shapes:
  *
  *   thin   for few rows: a thread for each run of each output. Grid (strips, rows / 8)
  *   broad  for many: tiles in shared memory. Grid (outputs / 128, rows / 64) */
