@@ -154,7 +154,7 @@ KL_INLINE void share_own_top(sample_shared *shared, const candidates *set, uint6
         uint64_t *slot = &shared->tops[KL_BLOCK_IN_CLUSTER * count + place];
         if (KL_THREAD < kl_cluster_size())
             *(uint64_t *)kl_in_block(slot, KL_THREAD) = exists ? winner : 0;
-        if (!exists || KL_WARP != owner / 32) continue;
+        if (!exists || KL_WARP != owner / 32 || place + 1 == count) continue;
         uint64_t next = 0;
 #pragma unroll 2
         for (int token = set->first + (KL_LANE / 4 * THREADS + owner) * 4 + KL_LANE % 4;
@@ -282,7 +282,14 @@ KL_INLINE uint64_t find_key(sample_shared *shared, const candidates *set, int by
                           by_mass ? mass_of(set, logit, token) : 1);
         }
         sum_buckets(shared);
-        prefix = prefix << DIGIT_BITS | (uint64_t)(BUCKETS - 1 - find_bucket(shared, &target));
+        const int bucket = find_bucket(shared, &target);
+        prefix = prefix << DIGIT_BITS | (uint64_t)(BUCKETS - 1 - bucket);
+        if (shift != TOKEN_BITS) continue;
+        /* The logit is known. Unless another token shares it, no more digits are needed. */
+        const uint64_t one =
+            by_mass ? kl_token_mass(kl_rank_logit(prefix << 32), set->top, set->scale) : 1;
+        if (bucket_total(shared, bucket) == one)
+            return KL_MAX(prefix << TOKEN_BITS, set->least_key);
     }
     return prefix;
 }
