@@ -93,7 +93,7 @@ def test_a_fault_in_any_kernel_fails_it(build, monkeypatch):
 
 @pytest.mark.slow
 def test_a_faulty_kernel_is_named_in_the_receipt(build, monkeypatch, tmp_path):
-    use_double(build, monkeypatch, wrong="stage")
+    use_double(build, monkeypatch, wrong="portable_small")
     text = keel(build, "doctor", "--device", "rocm", "--receipt", "bad.json", status=1).stdout
     assert re.search(r"rocm portable llama +FAILED .* the op layers\.0\.attn\.q ", text)
     assert "Please attach bad.json" in text

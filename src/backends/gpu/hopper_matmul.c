@@ -38,8 +38,8 @@ static void prepare(kl_gpu_launcher *launcher, const kl_gpu_task *task) {
     }
 }
 
-static void launch_embed(kl_gpu_launcher *launcher, const kl_embed_arguments *embed, int32_t rows) {
-    kl_gpu_run_embed(launcher, launcher->hopper.embed, embed, rows);
+static void launch_embed(kl_gpu_launcher *launcher, const kl_embed_arguments *embed) {
+    kl_gpu_run_embed(launcher, launcher->hopper.embed, embed);
 }
 
 /* A batch's attention is bound by memory, which would idle while this matmul ends. A graph
@@ -111,13 +111,13 @@ static kl_matmul_choice choose(const kl_gpu_launcher *launcher, const kl_gpu_tas
 
 /* If `distance` is not 0, a tile's second half lies that many strips after its first. */
 static void map_weights(kl_gpu *gpu, kl_gpu_tensor_map *map, const kl_matmul_arguments *matmul,
-                        int32_t distance) {
+                        int32_t experts, int32_t distance) {
     const kl_matmul_tiling *tiling = &matmul->tiling;
     const uint32_t halves = distance ? 2 : 1, values = 8 * KL_GPU_STRIP;
     const uint64_t strip_bytes = (uint64_t)matmul->weights.parts[0].strip_bytes;
     const kl_gpu_array weights = {
         .data = matmul->weights.data,
-        .sizes = {values, (uint64_t)(matmul->outputs / KL_GPU_STRIP - distance), halves,
+        .sizes = {values, (uint64_t)(experts * (matmul->outputs / KL_GPU_STRIP) - distance), halves,
                   (uint64_t)matmul->inputs / 8},
         .byte_strides = {strip_bytes, (uint64_t)KL_MAX(distance, 1) * strip_bytes,
                          values * sizeof(uint16_t)},
@@ -130,10 +130,11 @@ static void launch_direct(kl_gpu_launcher *launcher, kl_gpu_launch how, const kl
                           const kl_matmul_arguments *matmul, const kl_gpu_step *step) {
     const int32_t head_strips = launcher->heads_are_prepared ? KL_DIRECT_HEAD / KL_GPU_STRIP : 0;
     kl_direct_arguments direct = {.matmul = *matmul};
-    map_weights(launcher->gpu, &direct.maps[0], matmul, head_strips);
+    const int32_t experts = matmul->experts.tiles ? launcher->program->routing.experts : 1;
+    map_weights(launcher->gpu, &direct.maps[0], matmul, experts, head_strips);
     if (head_strips) {
         direct.attention = kl_gpu_attention_for(launcher, task + 1, step);
-        map_weights(launcher->gpu, &direct.maps[1], matmul,
+        map_weights(launcher->gpu, &direct.maps[1], matmul, experts,
                     head_strips * direct.attention.kv_heads);
     }
     kl_gpu_run_in_set(launcher, how, &direct);

@@ -75,8 +75,7 @@ kl_matmul_choice kl_choose_matmul(const kl_matmul_arguments *matmul, kl_kernel_s
                               matmul->outputs <= NARROW_OUTPUTS * multiprocessors;
     if (groups <= (stays_narrow ? KL_MOST_NARROW_ROWS / 8 : KL_NARROW_GROUPS))
         return kl_choose_narrow(matmul, groups, set, multiprocessors);
-    return kl_choose_wide(matmul, set, multiprocessors,
-                          1U << KL_WIDE | (has_experts ? 0 : 1U << KL_DIRECT));
+    return kl_choose_wide(matmul, set, multiprocessors, 1U << KL_WIDE | 1U << KL_DIRECT);
 }
 
 kl_matmul_choice kl_choose_heads_matmul(const kl_matmul_arguments *matmul,

@@ -81,10 +81,14 @@ void kl_gpu_run_in_set(kl_gpu_launcher *launcher, kl_gpu_launch how, const void 
     kl_gpu_run(launcher, how, arguments);
 }
 
+static kl_gpu_launch quad_grid(kl_gpu_kernel *kernel, int32_t rows, int32_t width) {
+    return kl_gpu_grid(kernel, KL_CEIL_DIV(width, KL_GPU_PADDING) * KL_CEIL_DIV(rows, 8), 1,
+                       KL_GPU_QUAD_THREADS);
+}
+
 void kl_gpu_run_embed(kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,
-                      const kl_embed_arguments *embed, int32_t rows) {
-    kl_gpu_launch how =
-        kl_gpu_grid(kernel, rows, embed->width / KL_GPU_SIMPLE_THREADS, KL_GPU_SIMPLE_THREADS);
+                      const kl_embed_arguments *embed) {
+    kl_gpu_launch how = quad_grid(kernel, embed->row_count, embed->width);
     how.waits_for_previous = false;
     kl_gpu_run(launcher, how, embed);
 }
@@ -130,7 +134,8 @@ static void launch_route(kl_gpu_launcher *launcher, kl_route_arguments route,
     /* A block of 1,024 threads could start early only on an empty multiprocessor. */
     const int32_t warps = KL_MAX(step->row_count, KL_CEIL_DIV(route.routing.experts, 32));
     route.threads = route.routes_first ? 32 * warps : KL_GPU_ROUTE_THREADS;
-    kl_gpu_run(launcher, kl_gpu_grid(launcher->tasks[KL_TASK_ROUTE], 1, 1, route.threads), &route);
+    kl_gpu_run(launcher, kl_gpu_grid(launcher->tasks[KL_TASK_ROUTE], blocks, 1, route.threads),
+               &route);
 }
 
 /* ---- Whole steps ---- */
@@ -143,8 +148,11 @@ static void launch_recurrent(kl_gpu_launcher *launcher, const kl_gpu_task *task,
     p.states =
         launcher->states +
         (size_t)task->cache_layer * kl_gpu_state_layer_length(&launcher->program->plan->recurrent);
-    kl_gpu_launch how = kl_gpu_grid(kernel, KL_CEIL_DIV(step->row_count, 8),
-                                    2 * p.key_heads + p.value_heads, KL_GPU_PREPARE_THREADS);
+    p.warp_rows =
+        step->row_count < KL_GPU_CONVOLVED_ROWS * step->segment_count ? 1 : KL_GPU_CONVOLVED_ROWS;
+    kl_gpu_launch how =
+        kl_gpu_grid(kernel, 2 * p.key_heads + p.value_heads,
+                    KL_CEIL_DIV(step->row_count, 8 * p.warp_rows), KL_GPU_PREPARE_THREADS);
     if (task->kind == KL_TASK_DELTA_RULE) {
         how = kl_gpu_grid(kernel, step->segment_count,
                           p.value_heads * KL_CEIL_DIV(p.value_size, KL_GPU_DELTA_COLUMNS),
@@ -156,19 +164,6 @@ static void launch_recurrent(kl_gpu_launcher *launcher, const kl_gpu_task *task,
     kl_gpu_run(launcher, how, &p);
 }
 
-/* An H100 starts a block each 1.2 ns, which is slower than it moves a small block's values.
- * KL_BLOCK_THREADS allows larger ones on no other card. */
-static kl_gpu_launch elementwise(const kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,
-                                 int32_t rows, int32_t width) {
-    const kl_gpu *gpu = launcher->gpu;
-    int32_t threads = KL_GPU_SIMPLE_THREADS;
-    while (gpu->has_hopper_kernels && threads < KL_GPU_MOST_SIMPLE_THREADS &&
-           width % (2 * threads) == 0 &&
-           (int64_t)rows * (width / threads) > 8 * (int64_t)gpu->multiprocessors)
-        threads *= 2;
-    return kl_gpu_grid(kernel, rows, KL_CEIL_DIV(width, threads), threads);
-}
-
 /* `own` is a copy of `task` to fill in. */
 static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_gpu_task *own,
                         const kl_gpu_step *step, int32_t rows) {
@@ -178,13 +173,15 @@ static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_g
     switch (task->kind) {
     case KL_TASK_EMBED:
         own->embed.rows = step->rows;
+        own->embed.row_count = rows;
         own->embed.samples = launcher->samples;
-        task->matmuls->launch_embed(launcher, &own->embed, rows);
+        task->matmuls->launch_embed(launcher, &own->embed);
         break;
     case KL_TASK_STAGE:
+        if (kl_stages_own_input(program, task + 1, rows)) break;
         own->stage.result.rows = rows;
         if (task == program->tasks + program->first_head_task) own->stage.readouts = step->readouts;
-        how = elementwise(launcher, kernel, rows, own->stage.result.width);
+        how = quad_grid(kernel, rows, own->stage.result.width);
         how.waits_for_previous = step->row_count > 0; /* without rows, it follows an upload */
         kl_gpu_run(launcher, how, &own->stage);
         break;
@@ -196,33 +193,32 @@ static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_g
     case KL_TASK_SWIGLU:
     case KL_TASK_GATE:
         own->gated.result.rows = rows;
-        kl_gpu_run(launcher, elementwise(launcher, kernel, rows, own->gated.result.width),
-                   &own->gated);
+        kl_gpu_run(launcher, quad_grid(kernel, rows, own->gated.result.width), &own->gated);
         break;
     case KL_TASK_ATTENTION: kl_gpu_launch_attention(launcher, task, step); break;
     case KL_TASK_SPLIT_GATE:
-        kl_gpu_run(launcher, elementwise(launcher, kernel, rows, task->split_gate.width),
-                   &task->split_gate);
+        own->split_gate.rows = rows;
+        kl_gpu_run(launcher, quad_grid(kernel, rows, own->split_gate.width), &own->split_gate);
         break;
     case KL_TASK_CONVOLVE:
     case KL_TASK_DELTA_RULE: launch_recurrent(launcher, task, step); break;
     case KL_TASK_GATED_NORM:
         own->gated_norm.gated.result.rows = rows;
-        how = kl_gpu_grid(kernel, KL_CEIL_DIV(rows, 8), own->gated_norm.heads,
+        how = kl_gpu_grid(kernel, own->gated_norm.heads, KL_CEIL_DIV(rows, 8),
                           KL_GPU_PREPARE_THREADS);
         kl_gpu_run(launcher, how, &own->gated_norm);
         break;
     case KL_TASK_ROUTE: launch_route(launcher, task->route, step); break;
     case KL_TASK_GATHER:
         own->gather.result.rows = rows;
-        kl_gpu_run(launcher, elementwise(launcher, kernel, rows / 8, own->gather.result.width),
-                   &own->gather);
+        how = kl_gpu_grid(kernel, KL_CEIL_DIV(rows, KL_GPU_GATHERED_PLACES),
+                          own->gather.result.width / KL_GPU_PADDING, KL_GPU_GATHER_THREADS);
+        kl_gpu_run(launcher, how, &own->gather);
         break;
     case KL_TASK_COMBINE:
         own->combine.routing = routing_for(program, step);
         own->combine.result.rows = rows;
-        kl_gpu_run(launcher, elementwise(launcher, kernel, rows, own->combine.result.width),
-                   &own->combine);
+        kl_gpu_run(launcher, quad_grid(kernel, rows, own->combine.result.width), &own->combine);
         break;
     case KL_TASK_KIND_COUNT: break;
     }

@@ -86,7 +86,7 @@ void kl_gpu_run_in_set(kl_gpu_launcher *launcher, kl_gpu_launch how, const void 
 
 /* Launches an embedding kernel, which is a step's first. */
 void kl_gpu_run_embed(kl_gpu_launcher *launcher, kl_gpu_kernel *kernel,
-                      const kl_embed_arguments *embed, int32_t rows);
+                      const kl_embed_arguments *embed);
 
 /* For a matmul kernel that takes inverse_rms: fills that in if the norm is unfinished. */
 void kl_gpu_finish_norm(kl_gpu_launcher *launcher, kl_matmul_arguments *matmul);

@@ -7,10 +7,11 @@ int32_t kl_gpu_padded_head(int32_t head_size) {
 
 int kl_lower_split_gate(kl_lowering *state, const kl_op *op) {
     kl_gpu_task *task = kl_add_task(state, KL_TASK_SPLIT_GATE, op, 1);
-    task->split_gate = (kl_split_gate_arguments){
-        kl_buffer_of(state, op->inputs[0]), kl_output_of(state, op),
-        kl_buffer_of(state, op->gate_output), state->plan->buffer_widths[op->output],
-        state->plan->attention.head_size};
+    task->split_gate = (kl_split_gate_arguments){.in = kl_buffer_of(state, op->inputs[0]),
+                                                 .queries = kl_output_of(state, op),
+                                                 .gates = kl_buffer_of(state, op->gate_output),
+                                                 .width = state->plan->buffer_widths[op->output],
+                                                 .head_size = state->plan->attention.head_size};
     kl_site_of(state, op)->outputs[1] = task->split_gate.gates;
     return 1;
 }

@@ -18,6 +18,9 @@ static void allocate_routing(kl_lowering *state, kl_gpu_buffer routes) {
         .used = shape->used,
     };
     state->program->tiles = kl_gpu_allocate(memory, places / 8 * sizeof(kl_gpu_expert_tile));
+    state->slot_ranks = kl_gpu_allocate(memory, places * sizeof(int32_t));
+    state->expert_totals =
+        kl_gpu_allocate_zeroed(memory, ((size_t)shape->count + 1) * sizeof(uint32_t));
     state->gathered_inverse_rms =
         kl_gpu_allocate_zeroed(memory, (places + KL_GPU_WIDEST_TILE) * sizeof(float));
 }
@@ -36,6 +39,8 @@ int kl_lower_route(kl_lowering *state, const kl_op *op) {
     if (routes.data != state->program->routing.routes.data) return 0;
     kl_add_task(state, KL_TASK_ROUTE, op, 1)->route =
         (kl_route_arguments){.logits = kl_buffer_of(state, op->inputs[0]),
+                             .ranks = state->slot_ranks,
+                             .totals = state->expert_totals,
                              .normalizes = state->plan->experts.normalizes};
 
     kl_gpu_task *gather = kl_add_task(state, KL_TASK_GATHER, op, 0);

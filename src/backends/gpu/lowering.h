@@ -16,6 +16,8 @@ typedef struct kl_lowering {
     const float *frequencies;
     kl_gpu_weights embedding;
     float *recurrent_factors, *gathered_inverse_rms;
+    int32_t *slot_ranks;
+    uint32_t *expert_totals;
 
     /* A task that reads one staging area writes the other. */
     void *staging[2];

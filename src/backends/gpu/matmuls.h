@@ -16,7 +16,7 @@ typedef struct kl_gpu_matmuls {
 
     /* For each embedding or matmul task, before any launch: finds the kernels that it needs. */
     void (*prepare)(kl_gpu_launcher *launcher, const kl_gpu_task *task);
-    void (*launch_embed)(kl_gpu_launcher *launcher, const kl_embed_arguments *embed, int32_t rows);
+    void (*launch_embed)(kl_gpu_launcher *launcher, const kl_embed_arguments *embed);
     /* `matmul` is the task's, with what depends on the step filled in. */
     void (*launch)(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul,
                    const kl_gpu_step *step);

@@ -99,8 +99,8 @@ static void upload_matrix(kl_gpu_memory *memory, kl_pack_arguments arguments,
         arguments.first_stored_row = done;
         const kl_gpu_launch launch = {.kernel = memory->pack,
                                       .grid_x = rows,
-                                      .grid_y = KL_CEIL_DIV(tensor->columns, KL_GPU_SIMPLE_THREADS),
-                                      .threads = KL_GPU_SIMPLE_THREADS};
+                                      .grid_y = KL_CEIL_DIV(tensor->columns, KL_GPU_PACK_THREADS),
+                                      .threads = KL_GPU_PACK_THREADS};
         gpu->driver->launch(gpu, &launch, &arguments);
     }
 }

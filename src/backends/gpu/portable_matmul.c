@@ -4,7 +4,7 @@
 #include "backends/gpu/launcher.h"
 #include "backends/gpu/portable_packer.h"
 
-enum { MOST_SMALL_OUTPUTS = 512, MOST_SMALL_RESULTS = 4096 };
+enum { MOST_SMALL_OUTPUTS = 512, MOST_SMALL_RESULTS = 8192 };
 
 static const char FLOATS[] = "portable/matmul", QUANTIZED[] = "portable/quantized_matmul";
 
@@ -54,8 +54,8 @@ size_t kl_portable_scratch_bytes(const kl_gpu_program *program, int32_t rows) {
     return runs * sizeof(kl_input_run);
 }
 
-static void launch_embed(kl_gpu_launcher *launcher, const kl_embed_arguments *embed, int32_t rows) {
-    kl_gpu_run_embed(launcher, launcher->portable.embed, embed, rows);
+static void launch_embed(kl_gpu_launcher *launcher, const kl_embed_arguments *embed) {
+    kl_gpu_run_embed(launcher, launcher->portable.embed, embed);
 }
 
 /* Also finishes the norm, and points `matmul` at the results. */
@@ -113,17 +113,21 @@ static kl_portable_matmul_arguments arguments_for(const kl_matmul_arguments *mat
     return arguments;
 }
 
-/* portable_small reads the weights again for each row. */
-static bool is_small(const kl_matmul_arguments *matmul) {
-    return !is_quantized(&matmul->weights) && !matmul->experts.tiles &&
+/* portable_small reads the weights again for each row. The head's staging also picks its rows. */
+bool kl_stages_own_input(const kl_gpu_program *program, const kl_gpu_task *task, int32_t rows) {
+    const kl_matmul_arguments *matmul = &task->matmul;
+    if (task > program->tasks + program->first_head_task || task->kind != KL_TASK_MATMUL ||
+        task->matmuls != &kl_portable_matmuls || task[-1].kind != KL_TASK_STAGE)
+        return false;
+    return matmul->norm.squares && !is_quantized(&matmul->weights) &&
            matmul->inputs <= KL_GPU_SMALL_RUNS * KL_MATMUL_RUN &&
-           matmul->outputs <= MOST_SMALL_OUTPUTS &&
-           matmul->rows <= MOST_SMALL_RESULTS / matmul->outputs;
+           matmul->outputs <= MOST_SMALL_OUTPUTS && rows <= MOST_SMALL_RESULTS / matmul->outputs;
 }
 
-static void launch_small(kl_gpu_launcher *launcher, const kl_matmul_arguments *matmul) {
-    const kl_small_matmul_arguments arguments = {arguments_for(matmul), matmul->norm,
-                                                 launcher->program->inverse_rms};
+static void launch_small(kl_gpu_launcher *launcher, const kl_stage_arguments *stage,
+                         const kl_matmul_arguments *matmul) {
+    const kl_small_matmul_arguments arguments = {arguments_for(matmul), stage->in, stage->result,
+                                                 matmul->norm, launcher->program->inverse_rms};
     kl_gpu_run(launcher,
                kl_gpu_grid(launcher->portable.small, matmul->outputs / KL_GPU_SMALL_OUTPUTS,
                            matmul->rows, KL_GPU_SMALL_THREADS),
@@ -132,9 +136,9 @@ static void launch_small(kl_gpu_launcher *launcher, const kl_matmul_arguments *m
 
 static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul_arguments matmul,
                    const kl_gpu_step *step) {
-    (void)task, (void)step;
-    if (is_small(&matmul)) {
-        launch_small(launcher, &matmul);
+    (void)step;
+    if (kl_stages_own_input(launcher->program, task, matmul.rows)) {
+        launch_small(launcher, &task[-1].stage, &matmul);
         return;
     }
     const kl_matmul_pair *kernels = &launcher->portable.floats;

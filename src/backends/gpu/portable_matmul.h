@@ -17,6 +17,9 @@ typedef struct kl_portable_kernels {
 /* The scratch that steps of up to `rows` rows need. */
 size_t kl_portable_scratch_bytes(const kl_gpu_program *program, int32_t rows);
 
+/* Whether `task` does the work of the staging task before it, which must then not be launched. */
+bool kl_stages_own_input(const kl_gpu_program *program, const kl_gpu_task *task, int32_t rows);
+
 extern const kl_gpu_matmuls kl_portable_matmuls;
 
 #endif

@@ -103,13 +103,13 @@ kl_matmul_choice kl_choose_wide(const kl_matmul_arguments *matmul, kl_kernel_set
     double least_cycles = INFINITY;
     for (const kl_matmul_variant *variant = kl_matmul_variants(set); variant->name; variant++) {
         if (!(kinds >> variant->kind & 1) || !kl_variant_takes(variant, &matmul->weights) ||
-            (kl_variant_is_tall(variant) && matmul->out.data) ||
-            variant->groups < matmul->experts.most_groups) {
+            (kl_variant_is_tall(variant) && matmul->out.data)) {
             continue;
         }
         for (int32_t shape = 0; shape < shapes; shape++) {
             const kl_matmul_tiling tiling = tiling_of(variant, shape, matmul->inputs);
-            if (!clusters_fit(matmul, variant, &tiling, multiprocessors) ||
+            if (tiling.groups < matmul->experts.most_groups ||
+                !clusters_fit(matmul, variant, &tiling, multiprocessors) ||
                 is_starved(variant, &tiling))
                 continue;
             const double cycles = wide_cycles(matmul, variant, &tiling, multiprocessors);

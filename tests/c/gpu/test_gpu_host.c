@@ -15,6 +15,7 @@ enum {
     MULTIPROCESSORS = 132,
     NAMED_BARRIERS = 15,
     MAX_COPIES = 8,
+    MOST_FILLED_BYTES = 1 << 20,
     LONGEST = 40000
 };
 
@@ -84,8 +85,9 @@ static void upload(kl_gpu *gpu, void *to, const void *from, size_t bytes) {
     }
 }
 
+/* No kernel reads the result, so a large buffer need not take up memory. */
 static void fill(kl_gpu *gpu, void *memory, uint8_t byte, size_t bytes) {
-    if (gpu->failure.status == KEEL_OK) memset(memory, byte, bytes);
+    if (gpu->failure.status == KEEL_OK) memset(memory, byte, KL_MIN(bytes, MOST_FILLED_BYTES));
 }
 
 static kl_gpu_kernel *find_kernel(kl_gpu *gpu, const char *module, const char *name) {
@@ -154,12 +156,17 @@ static idle_gpu idle_gpu_with(int allocations) {
 
 /* ---- The backend ---- */
 
-static int open_model(void **state) {
-    const tiny_model shape = tiny_model_default();
+static keel_model *model_of(tiny_model shape) {
     const kl_path folder = tiny_model_write(&shape);
+    keel_model *model;
     keel_error error;
-    assert_ok(keel_model_open(folder.text, (keel_model **)state, &error));
+    assert_ok(keel_model_open(folder.text, &model, &error));
     tiny_model_remove(&folder);
+    return model;
+}
+
+static int open_model(void **state) {
+    *state = model_of(tiny_model_default());
     return 0;
 }
 
@@ -251,7 +258,38 @@ static void test_queued_steps_keep_their_inputs(void **state) {
     backend->methods->destroy(backend);
 }
 
+/* The driver checks each grid. */
+static void test_the_places_of_a_large_step_fit_its_grids(void **state) {
+    (void)state;
+    enum { ROWS = 17000 };
+    tiny_model shape = tiny_model_default();
+    shape.family = "qwen3_moe";
+    shape.layers = shape.expert_interval = 1;
+    shape.experts = shape.used_experts = shape.expert_size = 32;
+    keel_model *model = model_of(shape);
+    kl_backend_settings settings = small_settings();
+    settings.options.max_num_batched_tokens = settings.context_length = ROWS;
+    idle_gpu gpu = idle_gpu_with(-1);
+    gpu.gpu.total_bytes = (size_t)8 << 30;
+    kl_backend *backend;
+    keel_error error;
+    assert_ok(kl_gpu_backend_create(&gpu.gpu, kl_model_plan(model), &settings, &backend, &error));
+    static int32_t tokens[ROWS], pages[ROWS];
+    const kl_segment segment = {0, ROWS, 0, pages, 0, 0};
+    assert_ok(
+        backend->methods->submit(backend, &(kl_step){ROWS, 1, 0, tokens, &segment, NULL}, &error));
+    assert_ok(backend->methods->wait(backend, &error));
+    backend->methods->destroy(backend);
+    keel_model_close(model);
+}
+
 /* ---- Tiles and spans ---- */
+
+static kl_gpu_weights weights_of(kl_dtype dtype, int32_t inputs) {
+    return (kl_gpu_weights){
+        .parts = {{.strip_bytes = kl_hopper_strip_bytes(dtype, inputs), .dtype = (int32_t)dtype}},
+        .part_count = 1};
+}
 
 static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
     (void)state;
@@ -263,10 +301,7 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
                                          128 * test_random_between(&seed, 1, i % 2 ? 60 : 2000)};
         sizes.inputs = KL_MAX(kl_dtype_block(dtype), 128) * test_random_between(&seed, 1, 250);
         sizes.rows = test_random_between(&seed, 1, i % 11 ? 70 : 9000);
-        sizes.weights =
-            (kl_gpu_weights){.parts = {{.strip_bytes = kl_hopper_strip_bytes(dtype, sizes.inputs),
-                                        .dtype = (int32_t)dtype}},
-                             .part_count = 1};
+        sizes.weights = weights_of(dtype, sizes.inputs);
         sizes.out.data = test_random(&seed) % 3 ? &result : NULL; /* otherwise SwiGLU follows */
         sizes.norm.squares = test_random(&seed) % 2 ? &result : NULL;
         const kl_kernel_set set = i < 20000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
@@ -296,6 +331,30 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
                             2, NAMED_BARRIERS);
         assert_int_equal(choice.tiling.band, row_tiles);
         assert_int_equal(choice.blocks % row_tiles, 0); /* so that a block keeps its rows */
+    }
+}
+
+static void test_a_tile_holds_an_experts_groups(void **state) {
+    (void)state;
+    uint64_t seed = 3;
+    kl_gpu_expert_tile tile;
+    float result;
+    for (int i = 0; i < 10000; i++) {
+        const kl_dtype dtype = (kl_dtype)(i % KL_DTYPE_COUNT);
+        const int32_t count = test_random_between(&seed, 1, 600);
+        const int32_t groups = kl_choose_expert_tile_groups(test_random_between(&seed, 1, 80));
+        kl_matmul_arguments sizes = {.experts = {&tile, count, groups, count},
+                                     .rows = 8 * groups * count};
+        sizes.outputs = 128 * test_random_between(&seed, 1, 40);
+        sizes.inputs = 256 * test_random_between(&seed, 1, 20);
+        sizes.weights = weights_of(dtype, sizes.inputs);
+        sizes.out.data = test_random(&seed) % 2 ? &result : NULL;
+        const kl_kernel_set set = i < 5000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
+        const kl_matmul_choice choice = kl_choose_matmul(&sizes, set, MULTIPROCESSORS);
+        assert_true(choice.tiling.groups >= groups);
+        assert_int_equal(choice.tiling.cluster_down, 1); /* the next tile may be another expert's */
+        assert_in_range(choice.shared_bytes, 1,
+                        set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
     }
 }
 
@@ -372,7 +431,9 @@ int main(void) {
         cmocka_unit_test(test_each_failed_allocation_is_an_error_without_a_leak),
         cmocka_unit_test(test_a_card_says_what_it_cannot_run),
         cmocka_unit_test(test_queued_steps_keep_their_inputs),
+        cmocka_unit_test(test_the_places_of_a_large_step_fit_its_grids),
         cmocka_unit_test(test_every_size_gets_a_tiling_that_can_launch),
+        cmocka_unit_test(test_a_tile_holds_an_experts_groups),
         cmocka_unit_test(test_spans_cover_each_split_once),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);

@@ -52,6 +52,8 @@ static const tiny_model EXPERT_MODELS[] = {
      FIXTURE_RECURRENT(2, 8, 1, 3, 16, 24, 4), FIXTURE_EXPERTS(3, 2, 37, 41), .seed = 12},
     {FIXTURE_SHAPE("qwen3_moe", KL_BF16, 1, 1024, 64, 2, 1, 64, 50), FIXTURE_EXPERTS(40, 2, 64, 0),
      .seed = 18},
+    {FIXTURE_SHAPE("qwen3_5_moe", KL_BF16, 1, 24, 64, 2, 1, 16, 50),
+     FIXTURE_RECURRENT(2, 4, 1, 1, 8, 8, 6), FIXTURE_EXPERTS(1024, 32, 8, 8), .seed = 19},
 };
 
 static const tiny_model MIXED_MODELS[] = {

@@ -23,14 +23,17 @@ enum {
     KL_GPU_TILE_KEYS = 16,
     KL_GPU_MAX_HEAD = 256,
     KL_GPU_MAX_TAPS = 8,
-    KL_GPU_BLOCK_HEADS = 8,           /* query heads that one block attends for, in one row */
-    KL_GPU_TILE_QUERIES = 128,        /* (row, head) pairs that one prefill block attends for */
-    KL_GPU_SIMPLE_THREADS = 128,      /* of the kernels that give each thread one element */
-    KL_GPU_MOST_SIMPLE_THREADS = 512, /* that some of them get with many rows */
+    KL_GPU_BLOCK_HEADS = 8,    /* query heads that one block attends for, in one row */
+    KL_GPU_TILE_QUERIES = 128, /* (row, head) pairs that one prefill block attends for */
+    KL_GPU_PACK_THREADS = 128,
+    KL_GPU_QUAD_THREADS = 8 * KL_GPU_PADDING / 4, /* of the kernels that kernels/quads.cuh serves */
+    KL_GPU_GATHERED_PLACES = 32, /* that one block copies KL_GPU_PADDING columns for */
+    KL_GPU_GATHER_THREADS = 256,
     KL_GPU_PREPARE_THREADS = 8 * 32,
     KL_GPU_SAMPLE_THREADS = 1024,
     KL_GPU_SAMPLE_BLOCKS = 8, /* at most, for one readout */
     KL_GPU_ROUTE_THREADS = 1024,
+    KL_GPU_CONVOLVED_ROWS = 4, /* by one warp, at most */
     KL_GPU_DELTA_THREADS = 128,
     KL_GPU_DELTA_COLUMNS = 32, /* of a state's matrix, that one block updates */
     KL_GPU_WIDEST_TILE = 256,  /* rows; a tile reads inverse_rms for all of them */
@@ -133,7 +136,7 @@ typedef struct kl_embed_arguments {
     kl_gpu_weights table;
     kl_quantization form; /* if the table is quantized */
     kl_gpu_buffer out;
-    int32_t width;
+    int32_t row_count, width;
 } kl_embed_arguments;
 
 /* Where a kernel puts its result: in a buffer, or staged as the next matmul's input, or both. */
@@ -233,7 +236,7 @@ typedef struct kl_gated_arguments {
 
 typedef struct kl_split_gate_arguments {
     kl_gpu_buffer in, queries, gates;
-    int32_t width, head_size;
+    int32_t rows, width, head_size;
 } kl_split_gate_arguments;
 
 /* Queries or keys as their projection left them, and what is still to be done to them. */
@@ -287,6 +290,7 @@ typedef struct kl_recurrent_arguments {
     float *states;      /* this layer of slot 0 */
     size_t slot_length; /* in floats */
     int32_t history_length, key_heads, value_heads, key_size, value_size, tap_count, tiled_heads;
+    int32_t warp_rows; /* of the convolution */
     float query_scale;
 } kl_recurrent_arguments;
 
@@ -311,6 +315,9 @@ typedef struct kl_route_arguments {
     kl_gpu_routing routing;
     kl_gpu_buffer logits;
     kl_gpu_expert_tiles tiles;
+    int32_t *ranks; /* [rows][used]: each slot's number among its expert's */
+    uint32_t
+        *totals; /* each expert's slots, then the blocks that have read them; zero between layers */
     int32_t normalizes;
     int32_t routes_first; /* the grouping kernel also does the routing kernel's work */
     int32_t threads;      /* of the grouping kernel */

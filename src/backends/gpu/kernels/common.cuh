@@ -5,8 +5,6 @@
 
 #define KL_LANE (KL_THREAD % 32)
 #define KL_WARP (KL_THREAD / 32)
-/* In a kernel that gives each thread one element, with a grid of (rows, columns / threads). */
-#define KL_COLUMN (KL_BLOCK_Y * KL_BLOCK_THREADS(KL_GPU_SIMPLE_THREADS) + KL_THREAD)
 
 /* These move in one 16-byte access. */
 typedef struct __attribute__((aligned(16))) kl_four_floats {
@@ -17,8 +15,37 @@ typedef struct __attribute__((aligned(16))) kl_four_words {
     uint32_t at[4];
 } kl_four_words;
 
+typedef struct __attribute__((aligned(8))) kl_two_floats {
+    float at[2];
+} kl_two_floats;
+
 KL_INLINE float kl_swap_floats(float value, int mask) {
     return kl_from_bits(kl_swap_lanes(kl_bits(value), mask));
+}
+
+KL_INLINE float kl_warp_total(float value) {
+    FOR_UNROLLED (int mask = 16; mask; mask /= 2) value += kl_swap_floats(value, mask);
+    return value;
+}
+
+/* Two of kl_to_bf16. */
+KL_INLINE uint32_t kl_pack_bf16(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return kl_to_bf16(low) | (uint32_t)kl_to_bf16(high) << 16;
+#endif
+}
+
+/* These two give the bits of kl_sigmoid and kl_swiglu. */
+KL_INLINE float kl_quick_sigmoid(float gate) {
+    return kl_normal_reciprocal(kl_sigmoid_denominator(gate));
+}
+
+KL_INLINE float kl_quick_swiglu(float gate, float up) {
+    return gate * kl_quick_sigmoid(gate) * up;
 }
 
 KL_INLINE float *kl_element(kl_gpu_buffer buffer, uint32_t row, uint32_t column) {
@@ -66,30 +93,6 @@ KL_INLINE float kl_warp_group_squares(float value) {
 
 KL_INLINE size_t kl_squares_index(uint32_t row, uint32_t group, uint32_t groups) {
     return ((size_t)(row / 8) * groups + group) * 8 + row % 8;
-}
-
-/* For a result without squares. `gain` is the column's, or 1. */
-KL_INLINE void kl_store_result(const kl_gpu_result *result, int row, int column, float value,
-                               float gain) {
-    if (result->out.data) *kl_element(result->out, row, column) = value;
-    if (!result->staged) return;
-    if (result->to_bf16) {
-        ((uint16_t *)result->staged)[kl_staged_index(row, column, result->rows)] =
-            kl_to_bf16(value * gain);
-    } else {
-        ((float *)result->staged)[(size_t)row * result->width + column] = value * gain;
-    }
-}
-
-/* For any result, from a whole warp with neighbouring columns. */
-KL_INLINE void kl_store_warp_result(const kl_gpu_result *result, int row, int column, float value,
-                                    float gain) {
-    kl_store_result(result, row, column, value, gain);
-    if (!result->squares) return;
-    const float squares = kl_warp_group_squares(value);
-    if (column % KL_SQUARES_GROUP) return;
-    result->squares[kl_squares_index(row, column / KL_SQUARES_GROUP,
-                                     result->width / KL_SQUARES_GROUP)] = squares;
 }
 
 enum { KL_NORM_LOADS = 5 };

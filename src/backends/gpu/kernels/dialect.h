@@ -17,7 +17,6 @@
 #define KL_THREAD ((int)__builtin_amdgcn_workitem_id_x())
 #define KL_BLOCK_X ((int)__builtin_amdgcn_workgroup_id_x())
 #define KL_BLOCK_Y ((int)__builtin_amdgcn_workgroup_id_y())
-#define KL_BLOCK_THREADS(usual) (usual)
 
 #define ceilf __builtin_ceilf
 #define fmaf __builtin_fmaf
@@ -48,6 +47,10 @@ KL_INLINE uint32_t kl_atomic_add(uint32_t *counter, uint32_t amount) {
 
 KL_INLINE float kl_native_from_f16(uint16_t half) {
     return (float)__builtin_bit_cast(_Float16, half);
+}
+
+KL_INLINE float kl_normal_reciprocal(float value) {
+    return 1.0F / value;
 }
 
 KL_INLINE int kl_in_each_lane(int value) {
@@ -94,8 +97,6 @@ KL_INLINE void kl_add_tile_products(int32_t *sums, const uint32_t *tile, const u
 #define KL_THREAD ((int)threadIdx.x)
 #define KL_BLOCK_X ((int)blockIdx.x)
 #define KL_BLOCK_Y ((int)blockIdx.y)
-/* The block's size. Only a Hopper is given another than `usual`, so for AMD it is a constant. */
-#define KL_BLOCK_THREADS(usual) ((int)blockDim.x)
 
 KL_INLINE void kl_sync_block(void) {
     __syncthreads();
@@ -117,6 +118,14 @@ KL_INLINE float kl_native_from_f16(uint16_t half) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
     return value;
+}
+
+/* The correctly rounded reciprocal, if it and the value are normal. One Newton step on the
+ * hardware's estimate gives that, without the branch that a division brings. */
+KL_INLINE float kl_normal_reciprocal(float value) {
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
+    return fmaf(estimate, fmaf(-value, estimate, 1.0F), estimate);
 }
 
 /* The same value. What AMD computes from it stays out of the warp's few scalar registers. */

@@ -81,10 +81,10 @@ KL_INLINE void kl_norm_and_rotate(float *mine, float *scratch, const kl_gpu_head
 KL_INLINE void kl_round_for_tensor_cores(uint16_t *key_out, uint16_t *value_out, const float *key,
                                          const float *value, int parts) {
     FOR_UNROLLED (int j = 0; j < parts; j++) {
-        const uint16_t rounded = kl_to_bf16(value[j]);
-        const int finite = (rounded & 0x7f80) != 0x7f80;
-        value_out[j] = finite ? rounded : 0;
-        key_out[j] = finite ? kl_to_bf16(key[j]) : 0x7fff;
+        const uint32_t rounded = kl_pack_bf16(value[j], key[j]);
+        const uint32_t stored = (rounded & 0x7f80) != 0x7f80 ? rounded : 0x7fff0000;
+        value_out[j] = (uint16_t)stored;
+        key_out[j] = (uint16_t)(stored >> 16);
     }
 }
 

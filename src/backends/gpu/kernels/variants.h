@@ -25,8 +25,7 @@
 
 /* X(stored type, inputs in a stage, rows of a tile) */
 #define KL_HOPPER_WIDE_FLOAT_MATMULS(X)                                                            \
-    X(BF16, 128, 32) X(BF16, 128, 48) X(BF16, 128, 64) X(BF16, 128, 96)                            \
-    X(BF16, 64, 128) X(BF16, 64, 192) X(BF16, 64, 256)                                             \
+    X(BF16, 128, 32) X(BF16, 128, 48) X(BF16, 128, 96) X(BF16, 64, 192) X(BF16, 64, 256)           \
     X(F16, 128, 64) X(F16, 64, 128) X(F16, 64, 256)                                                \
     X(F32, 64, 128)
 

@@ -17,7 +17,6 @@
 #define KL_THREAD (lanes_place.thread)
 #define KL_BLOCK_X (lanes_place.block_x)
 #define KL_BLOCK_Y (lanes_place.block_y)
-#define KL_BLOCK_THREADS(usual) (usual)
 
 KL_INLINE void kl_sync_block(void) {
     lanes_sync_block();
@@ -45,6 +44,10 @@ KL_INLINE uint32_t kl_atomic_add(uint32_t *counter, uint32_t amount) {
 
 KL_INLINE float kl_native_from_f16(uint16_t half) {
     return _cvtsh_ss(half);
+}
+
+KL_INLINE float kl_normal_reciprocal(float value) {
+    return 1.0F / value;
 }
 
 KL_INLINE int kl_in_each_lane(int value) {

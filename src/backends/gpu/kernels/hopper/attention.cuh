@@ -8,12 +8,11 @@ constexpr int SPLIT_TILES = KL_SPLIT_KEYS / KL_GPU_TILE_KEYS;
 template <int HEAD>
 constexpr int TILE_BYTES = KL_GPU_TILE_KEYS *HEAD * 2;
 
-// Fills the ring's next stage with `tiles` tiles, less the last one's `unread` bytes. Lane i knows
-// the address of tile i's keys.
+// Fills the ring's next stage with the first `all` bytes of its tiles. Lane i knows the address of
+// tile i's keys.
 template <int HEAD>
-DEVICE void load_split(Ring &ring, const uint16_t *keys, bool values, int tiles, int unread,
-                       uint64_t policy) {
-    const int all = tiles * TILE_BYTES<HEAD> - unread, offset = KL_LANE * TILE_BYTES<HEAD>;
+DEVICE void load_split(Ring &ring, const uint16_t *keys, bool values, int all, uint64_t policy) {
+    const int offset = KL_LANE * TILE_BYTES<HEAD>;
     ring.begin_fill(all);
     copy(offset < all, ring.data() + offset, keys + values * KL_GPU_TILE_KEYS * HEAD,
          min(all - offset, TILE_BYTES<HEAD>), ring.filled(), policy);
@@ -33,7 +32,7 @@ DEVICE float key_weight(float score, float scale, float exponent) {
 
 DEVICE void write_output(const kl_attention_arguments &p, int row, int column, float value) {
     if (p.staged) {
-        p.staged[kl_staged_index(row, column, p.step.row_count)] = pack_bf16(value, 0);
+        p.staged[kl_staged_index(row, column, p.step.row_count)] = kl_pack_bf16(value, 0);
     } else {
         *kl_element(p.out, row, column) = value;
     }
@@ -44,7 +43,7 @@ DEVICE void write_outputs(const kl_attention_arguments &p, int row, int column, 
                           float second) {
     if (p.staged) {
         *(uint32_t *)(p.staged + kl_staged_index(row, column, p.step.row_count)) =
-            pack_bf16(first, second);
+            kl_pack_bf16(first, second);
     } else {
         *kl_element(p.out, row, column) = first;
         *kl_element(p.out, row, column + 1) = second;

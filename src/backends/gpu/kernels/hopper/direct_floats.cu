@@ -41,7 +41,8 @@ struct DirectEpilogue : WarpRows {
         uint32_t *staged = pinned(in_staged(p.staged) + staged_offset(first_strip + s));
         FOR_UNROLLED (int side = 0; side < 2; side++) {
             const float4 values = blocked(strip, side);
-            const uint32_t pair = pack_bf16(swiglu(values.x, values.y), swiglu(values.z, values.w));
+            const uint32_t pair = kl_pack_bf16(kl_quick_swiglu(values.x, values.y),
+                                               kl_quick_swiglu(values.z, values.w));
             store_if(has(side, s), staged + side * SIDE_PAIRS, pair);
         }
     }
@@ -68,7 +69,7 @@ struct DirectEpilogue : WarpRows {
         FOR_UNROLLED (int i = 0; i < 4; i++) {
             const int side = i % 2, half = i / 2;
             store_if(has(side, s), staged + side * SIDE_PAIRS + half * 32,
-                     pack_bf16(strip[2 * i] * gain[half].x, strip[2 * i + 1] * gain[half].y));
+                     kl_pack_bf16(strip[2 * i] * gain[half].x, strip[2 * i + 1] * gain[half].y));
         }
         float sum = sum_either(squares(strip, 0), squares(strip, 1), 1);
         sum += kl_swap_floats(sum, 2);

@@ -124,8 +124,8 @@ struct HeadsEpilogue : WarpRows {
     // Gives [side][half][head]. A key and its value follow the rules of kl_round_for_tensor_cores.
     DEVICE void round(uint32_t *pairs, const float *piece) const {
         FOR_UNROLLED (int i = 0; i < 4; i++) {
-            const uint32_t first = pack_bf16(piece[2 * i], piece[2 * i + 1]);
-            const uint32_t second = pack_bf16(piece[8 + 2 * i], piece[8 + 2 * i + 1]);
+            const uint32_t first = kl_pack_bf16(piece[2 * i], piece[2 * i + 1]);
+            const uint32_t second = kl_pack_bf16(piece[8 + 2 * i], piece[8 + 2 * i + 1]);
             const uint32_t spoiled =
                 pair.are_queries ? 0 : __vcmpeq2(second & 0x7f807f80, 0x7f807f80);
             pairs[i % 2 * 4 + i / 2 * 2] = select_bits(spoiled, 0x7fff7fff, first);

@@ -78,7 +78,7 @@ DEVICE void feed_boxes(const kl_matmul_arguments &p, Locate locate) {
     const auto &cluster = tiles.cluster;
     const uint64_t policy = cache_policy(!p.tiling.keeps_weights);
     while (tiles.next()) {
-        int strip = tiles.first_strip;
+        int strip = tiles.expert * tiles.all_strips + tiles.first_strip;
         const kl_gpu_tensor_map *map = locate(strip);
 #pragma unroll 1
         for (int done = 0; done < p.inputs; done += p.tiling.chunk, ring.advance()) {

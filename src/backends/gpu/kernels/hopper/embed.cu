@@ -1,7 +1,8 @@
 // The exact rows of a quantized embedding, from the layout that a tied head multiplies by. It is a
-// step's first kernel, with a thread for each element.
+// step's first kernel.
 #include "backends/gpu/kernels/hopper/fragments.h"
 #include "backends/gpu/kernels/hopper/instructions.cuh"
+#include "backends/gpu/kernels/quads.cuh"
 
 static __constant__ uint8_t LEVELS[] = KL_LEVEL_TABLE;
 
@@ -40,17 +41,22 @@ struct Place {
     }
 };
 
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) IN_SET(embed)(const kl_embed_arguments p) {
+KL_KERNEL(KL_GPU_QUAD_THREADS) IN_SET(embed)(const kl_embed_arguments p) {
     kl_let_next_kernel_start();
+    const kl_quad_place own = kl_own_quad(p.row_count, p.width);
     const kl_fragment_layout layout = kl_fragment_layout_of(p.form);
-    const int token = kl_embedded_token(&p, KL_BLOCK_X);
+    const int token = kl_embedded_token(&p, own.row);
     const int unit_bytes = layout.header_bytes + layout.unit / KL_SLICE * layout.slice_bytes;
     const char *header = p.table.data +
                          (size_t)(token / KL_GPU_STRIP) * p.table.parts[0].strip_bytes +
-                         KL_COLUMN / layout.unit * unit_bytes;
-    const Place place = {p.form,        layout,        (const uint8_t *)header,
-                         token % 8 * 4, token / 8 % 2, KL_COLUMN % layout.unit};
-    *kl_element(p.out, KL_BLOCK_X, KL_COLUMN) =
-        place.factor(0) * (float)(place.level() - p.form.level_zero) -
-        (p.form.has_min ? place.factor(1) : 0.0F);
+                         own.column / layout.unit * unit_bytes;
+    const int first = own.column % layout.unit;
+    Place place = {p.form, layout, (const uint8_t *)header, token % 8 * 4, token / 8 % 2, first};
+    const float scale = place.factor(0), least = p.form.has_min ? place.factor(1) : 0.0F;
+    kl_four_floats quad;
+    FOR_UNROLLED (int i = 0; i < 4; i++) {
+        place.column = kl_column_in_quad(first, i);
+        quad.at[i] = scale * (float)(place.level() - p.form.level_zero) - least;
+    }
+    kl_store_quad(p.out, own, quad);
 }

@@ -102,12 +102,22 @@ DEVICE uint4 load_transposed_matrices(uint32_t at) {
     return r;
 }
 
-// Makes the compiler have the fragment ready here.
+// Makes the compiler have the value ready here.
 DEVICE void pin(uint4 &fragment) {
     asm volatile("" : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w));
 }
 
-// Stops the compiler from moving uses of the sums across a wait for wgmma.
+DEVICE void pin(uint32_t &value) {
+    asm volatile("" : "+r"(value));
+}
+
+template <class Type>
+DEVICE void pin(Type *&address) {
+    asm volatile("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+}
+
+// This also stops it from moving uses of the sums across a wait for wgmma.
 template <int COUNT>
 DEVICE void pin(float (&sums)[COUNT]) {
     FOR_UNROLLED (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
@@ -132,13 +142,6 @@ DEVICE void take_piece(float (&piece)[SIZE], const float (&sums)[COUNT], int ind
 DEVICE uint32_t transpose_matrix(uint32_t fragment) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
     return fragment;
-}
-
-// Two of kl_to_bf16.
-DEVICE uint32_t pack_bf16(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
 }
 
 // Both BF16 `values` times the low half of `factors` plus its high half, rounded once.

@@ -7,15 +7,6 @@
 
 constexpr int PREFETCH_LEAD = 768; // inputs before a tile's end at which its residual is asked for
 
-// kl_swiglu without the branch that a division brings. For a normal number whose reciprocal is
-// normal, one Newton step on the hardware's estimate is the correctly rounded reciprocal.
-DEVICE float swiglu(float gate, float up) {
-    const float denominator = kl_sigmoid_denominator(gate);
-    float estimate;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(denominator));
-    return gate * fmaf(estimate, fmaf(-denominator, estimate, 1.0F), estimate) * up;
-}
-
 // Turns a strip's sums into results, a group of 8 rows at a time; `group` counts from the first
 // one. A lane holds two outputs, 8 apart, of two neighbouring rows. Buffers have room for whole
 // groups, and the rows that fill the last one affect no others. Adding -0 and multiplying by 1
@@ -64,14 +55,15 @@ struct Epilogue {
     }
     // `first` and `second` are this lane's two rows of one 8 x 8 block of the strip.
     DEVICE void stage(int group, int block, float first, float second) const {
-        const uint32_t pair = transpose_matrix(pack_bf16(first, second));
+        const uint32_t pair = transpose_matrix(kl_pack_bf16(first, second));
         store_if(stages_row && group < groups, staged + block * min(p.rows, 8) * 4 + group * 256,
                  pair);
     }
 
     DEVICE void finish_swiglu(const float *sums, float2 inverse_rms, int group) const {
-        stage(group, 0, swiglu(product(sums, inverse_rms, 0), product(sums, inverse_rms, 2)),
-              swiglu(product(sums, inverse_rms, 1), product(sums, inverse_rms, 3)));
+        stage(group, 0,
+              kl_quick_swiglu(product(sums, inverse_rms, 0), product(sums, inverse_rms, 2)),
+              kl_quick_swiglu(product(sums, inverse_rms, 1), product(sums, inverse_rms, 3)));
     }
     // For a buffer that is not blocked.
     DEVICE void store_logits(const float *sums, float2 inverse_rms, int group) const {

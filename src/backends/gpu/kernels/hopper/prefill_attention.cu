@@ -64,8 +64,9 @@ struct PrefillAttention {
 #pragma unroll 1
         for (int split = 0; split <= last_position / KL_SPLIT_KEYS; split++) {
             const uint16_t *keys = lane_tile(p, segment.first_page, kv_head, split, last_position);
-            load_split<HEAD>(ring, keys, false, SPLIT_TILES, 0, cache_policy(false));
-            load_split<HEAD>(ring, keys, true, SPLIT_TILES, 0, cache_policy(false));
+            load_split<HEAD>(ring, keys, false, SPLIT_TILES * TILE_BYTES<HEAD>,
+                             cache_policy(false));
+            load_split<HEAD>(ring, keys, true, SPLIT_TILES * TILE_BYTES<HEAD>, cache_policy(false));
         }
         end_copies();
     }
@@ -140,8 +141,8 @@ struct PrefillAttention {
             exponent[side] = folds[side].exponent;
         }
         FOR_UNROLLED (int i = 0; i < KL_SPLIT_KEYS / 4; i++) {
-            weights[i] = pack_bf16(key_weight(sums[2 * i], p.score_scale, top[i % 2]),
-                                   key_weight(sums[2 * i + 1], p.score_scale, top[i % 2]));
+            weights[i] = kl_pack_bf16(key_weight(sums[2 * i], p.score_scale, top[i % 2]),
+                                      key_weight(sums[2 * i + 1], p.score_scale, top[i % 2]));
         }
         if (!is_masked) return;
         FOR_UNROLLED (int i = 0; i < KL_SPLIT_KEYS / 4; i++) {
@@ -184,8 +185,8 @@ struct PrefillAttention {
             const float inverse = 1.0F / weight[side];
             FOR_UNROLLED (int i = 0; i < WIDTH / 8; i++) {
                 store_if(query < tile.query_count, to + i / 8 * panel + i % 8 * 32,
-                         pack_bf16(values[4 * i + 2 * side] * inverse,
-                                   values[4 * i + 2 * side + 1] * inverse));
+                         kl_pack_bf16(values[4 * i + 2 * side] * inverse,
+                                      values[4 * i + 2 * side + 1] * inverse));
             }
         }
     }

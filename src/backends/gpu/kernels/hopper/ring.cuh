@@ -51,7 +51,7 @@ struct Ring {
         wait_until_drained();
         expect_bytes(filled(), bytes);
     }
-    // For a stage that was read or patched by ordinary accesses, which the refill could overtake
+    // For a stage that was read by ordinary accesses, which the refill could overtake
     // without the fence.
     DEVICE void release() const {
         proxy_fence();

@@ -8,11 +8,17 @@
 
 // A split of a head is its values, its exponent and its weight. A row has [head][split].
 template <int HEAD>
-DEVICE uint32_t *saved_split(const kl_attention_arguments &p, const kl_gpu_span &span,
-                             uint32_t head, uint32_t split) {
-    const uint32_t splits = (uint32_t)span.position / KL_SPLIT_KEYS + 1;
-    return pinned((uint32_t *)p.partials +
-                  (size_t)(span.first_partial * p.heads + head * splits + split) * (HEAD + 4));
+constexpr int SAVED_WORDS = HEAD + 4;
+
+DEVICE uint32_t split_count_of(const kl_gpu_span &span) {
+    return (uint32_t)span.position / KL_SPLIT_KEYS + 1;
+}
+
+template <int HEAD>
+DEVICE uint32_t *saved_splits(const kl_attention_arguments &p, const kl_gpu_span &span,
+                              uint32_t head) {
+    return (uint32_t *)p.partials +
+           (size_t)(span.first_partial * p.heads + head * split_count_of(span)) * SAVED_WORDS<HEAD>;
 }
 
 DEVICE void save_if(bool wanted, uint32_t *to, float value) {
@@ -36,10 +42,33 @@ DEVICE void load_saved_if(bool wanted, uint32_t *to, const uint32_t *from) {
 #undef LOAD
 }
 
+template <int COUNT>
+DEVICE void clear_saved_if(bool wanted, uint32_t *at) {
+    if constexpr (COUNT == 2)
+        PTX("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2,%2};}",
+            "r"((int)wanted), "l"(at), "r"(KL_GPU_UNSAVED));
+    if constexpr (COUNT == 4)
+        PTX("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%2,%2,%2};}",
+            "r"((int)wanted), "l"(at), "r"(KL_GPU_UNSAVED));
+}
+
+// What a warp needs to fold a head. It waits in shared memory, since the registers are all in use.
+struct alignas(16) FoldPlan {
+    uint32_t *first;
+    int split_count, row, first_column;
+
+    template <int HEAD>
+    DEVICE void make(const kl_attention_arguments &p, const kl_gpu_span &span, int head) {
+        if (KL_LANE == 0)
+            *this = {saved_splits<HEAD>(p, span, head), (int)split_count_of(span), span.row,
+                     head * p.head_size};
+    }
+};
+
 // A warp folds one head. A lane has WIDTH neighbouring dimensions of each band of 128.
 template <int HEAD>
 struct SplitFolder {
-    static constexpr int PARTS = HEAD / 32, WIDTH = KL_MIN(PARTS, 4), WORDS = HEAD + 4;
+    static constexpr int PARTS = HEAD / 32, WIDTH = KL_MIN(PARTS, 4), WORDS = SAVED_WORDS<HEAD>;
     static constexpr uint32_t MINUS_ZERO = 0x80000000;
     float values[PARTS] = {}, weight = 0, exponent = KL_NO_SCORE;
 
@@ -58,12 +87,13 @@ struct SplitFolder {
 
     // The batch is filled up with splits that change no bit.
     template <int BATCH>
-    DEVICE void fold_batch(const uint32_t *first, int count) {
-        const uint32_t *own_values = pinned(first + WIDTH * KL_LANE);
+    DEVICE void fold_batch(uint32_t *first, int count) {
+        uint32_t *own_values = pinned(first + WIDTH * KL_LANE),
+                 *own_factors = pinned(first + (KL_LANE * WORDS + HEAD));
         uint32_t parts[BATCH][PARTS], factors[2] = {kl_bits(KL_NO_SCORE), MINUS_ZERO};
         FOR_UNROLLED (int i = 0; i < BATCH * PARTS; i++) parts[i / PARTS][i % PARTS] = MINUS_ZERO;
         for (;;) {
-            load_saved_if<2>(KL_LANE < count, factors, first + KL_LANE * WORDS + HEAD);
+            load_saved_if<2>(KL_LANE < count, factors, own_factors);
             FOR_UNROLLED (int i = 0; i < BATCH * PARTS; i += WIDTH) {
                 load_saved_if<WIDTH>(i / PARTS < count, parts[i / PARTS] + i % PARTS,
                                      own_values + i / PARTS * WORDS + i % PARTS * 32);
@@ -73,6 +103,10 @@ struct SplitFolder {
                 highests[i / 2 % 2] = max(highests[i / 2 % 2], parts[i / PARTS][i % PARTS]);
             if (!__any_sync(~0U, max(highests[0], highests[1]) == KL_GPU_UNSAVED)) break;
         }
+        clear_saved_if<2>(KL_LANE < count, own_factors);
+        FOR_UNROLLED (int i = 0; i < BATCH * PARTS; i += WIDTH)
+            clear_saved_if<WIDTH>(i / PARTS < count,
+                                  own_values + i / PARTS * WORDS + i % PARTS * 32);
         const kl_fold scales = scales_of_batch<BATCH>(kl_from_bits(factors[0]));
         FOR_UNROLLED (int i = 0; i < BATCH; i++) {
             const kl_fold fold = {0, __shfl_sync(~0U, scales.total_scale, i),
@@ -83,31 +117,35 @@ struct SplitFolder {
         }
     }
 
-    static DEVICE void clear(uint32_t *first, int count) {
-        __syncwarp();
-#pragma unroll 1
-        for (int i = KL_LANE; i < count * (WORDS / 4); i += 32)
-            ((uint4 *)first)[i] = {KL_GPU_UNSAVED, KL_GPU_UNSAVED, KL_GPU_UNSAVED, KL_GPU_UNSAVED};
+    static DEVICE int dimension_of(int part) {
+        return part / WIDTH * 128 + WIDTH * KL_LANE + part % WIDTH;
     }
 
     // A short batch takes less time, and a long one has more loads in flight.
-    DEVICE void run(const kl_attention_arguments &p, const kl_gpu_span &span, int head) {
+    DEVICE void run(const kl_attention_arguments &p, const FoldPlan plan) {
         constexpr int LONG = KL_GPU_FOLDED_SPLITS, SHORT = LONG / 2;
-        int left = uniform((uint32_t)span.position / KL_SPLIT_KEYS + 1);
-        uint32_t *first = saved_split<HEAD>(p, span, head, 0);
+        int left = uniform(plan.split_count);
+        uint32_t *first = plan.first, *staged[PARTS / 2];
 #pragma unroll 1
-        for (; left > SHORT; left -= LONG, first += LONG * WORDS) {
+        for (; left > SHORT; left -= LONG, first += LONG * WORDS)
             fold_batch<LONG>(first, min(left, LONG));
-            clear(first, min(left, LONG));
+        FOR_UNROLLED (int j = 0; j < PARTS; j += 2) {
+            staged[j / 2] =
+                (uint32_t *)(p.staged + kl_staged_index(plan.row,
+                                                        plan.first_column + dimension_of(j),
+                                                        p.step.row_count));
+            pin(staged[j / 2]);
         }
         if (left > 0) fold_batch<SHORT>(first, left);
         const float inverse = 1.0F / weight;
         FOR_UNROLLED (int j = 0; j < PARTS; j += 2) {
-            const int dimension = j / WIDTH * 128 + WIDTH * KL_LANE + j % WIDTH;
-            if (dimension < p.head_size)
-                write_outputs(p, span.row, head * p.head_size + dimension, values[j] * inverse,
-                              values[j + 1] * inverse);
+            store_if(p.staged && dimension_of(j) < p.head_size, staged[j / 2],
+                     kl_pack_bf16(values[j] * inverse, values[j + 1] * inverse));
         }
-        clear(first, left);
+        FOR_UNROLLED (int j = 0; !p.staged && j < PARTS; j++) {
+            if (dimension_of(j) < p.head_size)
+                *kl_element(p.out, plan.row, plan.first_column + dimension_of(j)) =
+                    values[j] * inverse;
+        }
     }
 };

@@ -30,15 +30,15 @@ struct FloatWeights {
             FOR_UNROLLED (int i = 0; i < 4; i++) {
                 uint32_t two[2];
                 load_shared<8>(two, at + i * 256 + KL_LANE * 8);
-                pairs[i] = pack_bf16(kl_from_bits(two[0]), kl_from_bits(two[1]));
+                pairs[i] = kl_pack_bf16(kl_from_bits(two[0]), kl_from_bits(two[1]));
             }
         } else {
             const uint4 stored = load_matrices(at + KL_LANE * 16);
             if constexpr (DTYPE == KL_BF16) return stored;
             const uint32_t halves[4] = {stored.x, stored.y, stored.z, stored.w};
             FOR_UNROLLED (int i = 0; i < 4; i++) {
-                pairs[i] =
-                    pack_bf16(kl_native_from_f16(halves[i]), kl_native_from_f16(halves[i] >> 16));
+                pairs[i] = kl_pack_bf16(kl_native_from_f16(halves[i]),
+                                        kl_native_from_f16(halves[i] >> 16));
             }
         }
         return {pairs[0], pairs[1], pairs[2], pairs[3]};
@@ -89,8 +89,8 @@ struct QuantizedWeights {
             const int side = i / OWN_GROUPS, group = i % OWN_GROUPS * 4;
             const float growth = 0x1p101F / (float)(IN_PLACE && side ? 1 << LOW : 1);
             const float shrinking = (HAS_MIN ? -1.0F : -(float)LEVEL_ZERO) / KL_OPERAND_SHRINK;
-            header.factors[side][i % OWN_GROUPS] =
-                pack_bf16(factor(side, 0, group, growth), factor(side, HAS_MIN, group, shrinking));
+            header.factors[side][i % OWN_GROUPS] = kl_pack_bf16(
+                factor(side, 0, group, growth), factor(side, HAS_MIN, group, shrinking));
         }
         return header;
     }

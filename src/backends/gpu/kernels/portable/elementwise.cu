@@ -1,9 +1,9 @@
-/* The kernels that give each thread one element. Both profiles use them. The grid is
- * (rows, columns / threads) unless stated. */
-#include "backends/gpu/kernels/common.cuh"
+/* The kernels that treat each element alike. Both profiles use them. */
+#include "backends/gpu/kernels/quads.cuh"
 
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) pack(const kl_pack_arguments p) {
-    const int column = KL_COLUMN;
+/* Grid (rows, columns / threads). */
+KL_KERNEL(KL_GPU_PACK_THREADS) pack(const kl_pack_arguments p) {
+    const int column = KL_BLOCK_Y * KL_GPU_PACK_THREADS + KL_THREAD;
     if (column >= p.columns) return;
     int row = p.first_stored_row + KL_BLOCK_X;
     if (p.paired_head_size) {
@@ -20,27 +20,31 @@ KL_KERNEL(KL_GPU_SIMPLE_THREADS) pack(const kl_pack_arguments p) {
     }
 }
 
-/* A step's first kernel, which never starts early. */
-KL_KERNEL(KL_GPU_SIMPLE_THREADS) embed(const kl_embed_arguments p) {
-    kl_let_next_kernel_start();
-    const size_t index = kl_weight_index(kl_embedded_token(&p, KL_BLOCK_X), KL_COLUMN, p.width);
-    float value;
-    if (p.table.parts[0].dtype == KL_F32) {
-        value = ((const float *)p.table.data)[index];
-    } else {
-        const uint16_t half = ((const uint16_t *)p.table.data)[index];
-        value = p.table.parts[0].dtype == KL_BF16 ? kl_from_bf16(half) : kl_native_from_f16(half);
-    }
-    *kl_element(p.out, KL_BLOCK_X, KL_COLUMN) = value;
+KL_INLINE float weight_at(const kl_gpu_weights *table, size_t index) {
+    if (table->parts[0].dtype == KL_F32) return ((const float *)table->data)[index];
+    const uint16_t half = ((const uint16_t *)table->data)[index];
+    return table->parts[0].dtype == KL_BF16 ? kl_from_bf16(half) : kl_native_from_f16(half);
 }
 
-KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) stage(const kl_stage_arguments p) {
+/* A step's first kernel, which never starts early. */
+KL_KERNEL(KL_GPU_QUAD_THREADS) embed(const kl_embed_arguments p) {
     kl_let_next_kernel_start();
-    const int row = KL_BLOCK_X, column = KL_COLUMN;
-    const int source_row = p.readouts ? p.readouts[row].row : row;
-    const float gain = p.result.gain ? p.result.gain[column] : 1.0F;
+    const kl_quad_place own = kl_own_quad(p.row_count, p.width);
+    const int token = kl_embedded_token(&p, own.row);
+    kl_four_floats quad;
+    FOR_UNROLLED (int i = 0; i < 4; i++)
+        quad.at[i] =
+            weight_at(&p.table, kl_weight_index(token, kl_column_in_quad(own.column, i), p.width));
+    kl_store_quad(p.out, own, quad);
+}
+
+KL_KERNEL(KL_GPU_QUAD_THREADS) stage(const kl_stage_arguments p) {
+    kl_let_next_kernel_start();
+    const kl_quad_place own = kl_own_quad(p.result.rows, p.result.width);
+    const int source_row = p.readouts ? p.readouts[own.row].row : own.row;
+    const kl_four_floats gain = kl_load_gain(&p.result, own.column);
     kl_wait_for_previous_kernel();
-    kl_store_warp_result(&p.result, row, column, *kl_element(p.in, source_row, column), gain);
+    kl_store_quad_result(&p.result, own, kl_load_quad(p.in, source_row, own.column), gain);
 }
 
 /* One warp for each 8 rows. */
@@ -51,32 +55,38 @@ KL_KERNEL(32) finish_norm(const kl_finish_norm_arguments p) {
     if (KL_THREAD % 4 == 0) p.inverse_rms[KL_BLOCK_X * 8 + KL_THREAD / 4] = inverse_rms;
 }
 
-KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) swiglu(const kl_gated_arguments p) {
+KL_INLINE void apply_gates(const kl_gated_arguments *p, int is_swiglu) {
     kl_let_next_kernel_start();
+    const kl_quad_place own = kl_own_quad(p->result.rows, p->result.width);
+    const kl_four_floats gain = kl_load_gain(&p->result, own.column);
     kl_wait_for_previous_kernel();
-    const int row = KL_BLOCK_X, column = KL_COLUMN;
-    const float value =
-        kl_swiglu(*kl_element(p.gates, row, column), *kl_element(p.values, row, column));
-    kl_store_result(&p.result, row, column, value, 1.0F);
+    const kl_four_floats gates = kl_load_quad(p->gates, own.row, own.column);
+    kl_four_floats quad = kl_load_quad(p->values, own.row, own.column);
+    FOR_UNROLLED (int i = 0; i < 4; i++)
+        quad.at[i] = is_swiglu ? kl_quick_swiglu(gates.at[i], quad.at[i])
+                               : quad.at[i] * kl_quick_sigmoid(gates.at[i]);
+    kl_store_quad_result(&p->result, own, quad, gain);
 }
 
-KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) gate(const kl_gated_arguments p) {
-    kl_let_next_kernel_start();
-    kl_wait_for_previous_kernel();
-    const int row = KL_BLOCK_X, column = KL_COLUMN;
-    const float value =
-        *kl_element(p.values, row, column) * kl_sigmoid(*kl_element(p.gates, row, column));
-    kl_store_result(&p.result, row, column, value, 1.0F);
+KL_KERNEL(KL_GPU_QUAD_THREADS) swiglu(const kl_gated_arguments p) {
+    apply_gates(&p, 1);
 }
 
-KL_KERNEL(KL_GPU_MOST_SIMPLE_THREADS) split_gate(const kl_split_gate_arguments p) {
+KL_KERNEL(KL_GPU_QUAD_THREADS) gate(const kl_gated_arguments p) {
+    apply_gates(&p, 0);
+}
+
+KL_KERNEL(KL_GPU_QUAD_THREADS) split_gate(const kl_split_gate_arguments p) {
     kl_let_next_kernel_start();
+    const kl_quad_place own = kl_own_quad(p.rows, p.width);
+    kl_four_floats queries = {}, gates = {};
     kl_wait_for_previous_kernel();
-    const int row = KL_BLOCK_X, column = KL_COLUMN;
-    if (column >= p.width) return;
-    const int source = column + column / p.head_size * p.head_size;
-    const float query = *kl_element(p.in, row, source);
-    const float gate = *kl_element(p.in, row, source + p.head_size);
-    *kl_element(p.queries, row, column) = query;
-    *kl_element(p.gates, row, column) = gate;
+    FOR_UNROLLED (int i = 0; i < 4; i++) {
+        const uint32_t column = kl_column_in_quad(own.column, i), size = p.head_size;
+        if (column >= (uint32_t)p.width) continue;
+        queries.at[i] = *kl_element(p.in, own.row, column + column / size * size);
+        gates.at[i] = *kl_element(p.in, own.row, column + column / size * size + size);
+    }
+    kl_store_quad(p.queries, own, queries);
+    kl_store_quad(p.gates, own, gates);
 }

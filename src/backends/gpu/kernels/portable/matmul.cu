@@ -1,5 +1,6 @@
 /* The `portable` matmuls for weights of a float type. */
 #include "backends/gpu/kernels/portable/matmul.cuh"
+#include "backends/gpu/kernels/quads.cuh"
 
 /* Eight weights as they are stored. Only F32 needs the second half. */
 typedef struct stored_weights {
@@ -77,60 +78,91 @@ KL_KERNEL(KL_GPU_MATMUL_THREADS) portable_thin(const kl_matmul p) {
 }
 
 /* ---- Small: for a matrix like a router's, whose time is all waiting. Grid (outputs / 8, rows). A
- * thread has its run's weights before the previous kernel ends, and the last warp finishes the
- * norm. ---- */
+ * thread has its run's weights before the previous kernel ends. Threads of runs past the last
+ * repeat it. ---- */
 
-enum { RUN_FOURS = KL_MATMUL_RUN / 4 };
+enum {
+    RUN_FOURS = KL_MATMUL_RUN / 4,
+    OWN_QUADS = RUN_FOURS / KL_GPU_SMALL_OUTPUTS,
+    RUN_GROUPS = KL_MATMUL_RUN / KL_SQUARES_GROUP
+};
+
+#define OWN_RUN (KL_THREAD / KL_GPU_SMALL_OUTPUTS)
+#define OWN_OUTPUT (KL_THREAD % KL_GPU_SMALL_OUTPUTS)
 
 typedef struct small_shared {
     kl_four_floats in[KL_GPU_SMALL_RUNS][RUN_FOURS + 1]; /* spaced into different banks */
-    float chains[KL_GPU_SMALL_RUNS][KL_GPU_SMALL_OUTPUTS], inverse_rms;
+    float squares[KL_GPU_SMALL_RUNS * RUN_GROUPS], chains[KL_GPU_SMALL_RUNS][KL_GPU_SMALL_OUTPUTS];
 } small_shared;
 
-/* Runs past the last repeat it. */
-KL_INLINE void chain_small_run(const kl_matmul *p, small_shared *shared) {
-    const int slot = KL_THREAD / KL_GPU_SMALL_OUTPUTS, own = KL_THREAD % KL_GPU_SMALL_OUTPUTS;
-    const int column = KL_MIN(slot, p->runs - 1) * KL_MATMUL_RUN;
-    const kl_block_rows rows = {(const char *)p->weights, KL_BLOCK_Y, 1};
-    float weights[KL_MATMUL_RUN], sum = 0;
-    FOR_UNROLLED (int done = 0; done < KL_MATMUL_RUN; done += THIN_WEIGHTS) {
-        stored_weights pieces[THIN_PIECES] = {};
-        load_weights(pieces, THIN_PIECES, p, &rows, KL_BLOCK_X * KL_GPU_SMALL_OUTPUTS + own,
-                     column + done);
-        widen_weights(weights + done, pieces, THIN_PIECES, p->dtype);
+/* The threads of a run share out its inputs, which start at `first`. */
+KL_INLINE void stage_run(const kl_small_matmul_arguments *p, small_shared *shared, int first) {
+    kl_four_floats quads[OWN_QUADS], gains[OWN_QUADS];
+    int columns[OWN_QUADS];
+    FOR_UNROLLED (int i = 0; i < OWN_QUADS; i++) {
+        columns[i] = kl_quad_column(i * KL_GPU_SMALL_OUTPUTS + OWN_OUTPUT);
+        gains[i] = kl_load_gain(&p->staged, first + columns[i]);
     }
     kl_wait_for_previous_kernel();
-    const kl_four_floats *in = inputs_of(p, &rows, 0) + column / 4;
-    FOR_UNROLLED (int i = 0; i < RUN_FOURS; i += KL_GPU_SMALL_OUTPUTS)
-        shared->in[slot][own + i] = in[own + i];
-    kl_sync_warp();
-    FOR_UNROLLED (int i = 0; i < RUN_FOURS; i++) {
-        const kl_four_floats x = shared->in[slot][i];
-        FOR_UNROLLED (int j = 0; j < 4; j++) sum = fmaf(weights[4 * i + j], x.at[j], sum);
+    FOR_UNROLLED (int i = 0; i < OWN_QUADS; i++)
+        quads[i] = kl_load_quad(p->in, KL_BLOCK_Y, first + columns[i]);
+    FOR_UNROLLED (int i = 0; i < OWN_QUADS; i++) {
+        const kl_four_floats gained = kl_times_gain(quads[i], gains[i]);
+        const float squares = kl_quad_squares(quads[i]);
+        kl_store_quad_at((float *)shared->in[OWN_RUN] + columns[i], gained);
+        if (KL_LANE % 4 == 0)
+            shared->squares[OWN_RUN * RUN_GROUPS + columns[i] / KL_SQUARES_GROUP] = squares;
     }
-    shared->chains[slot][own] = sum;
+}
+
+/* Other kernels read the staged row too. */
+KL_INLINE void copy_out_staged(const kl_small_matmul_arguments *p, const small_shared *shared) {
+    for (int four = KL_THREAD - 32; four < p->matmul.runs * RUN_FOURS;
+         four += KL_GPU_SMALL_THREADS - 32)
+        ((kl_four_floats *)p->staged.staged)[KL_BLOCK_Y * p->matmul.runs * RUN_FOURS + four] =
+            shared->in[four / RUN_FOURS][four % RUN_FOURS];
+    for (int group = KL_THREAD - 32; group < p->norm.groups; group += KL_GPU_SMALL_THREADS - 32)
+        p->staged.squares[kl_squares_index(KL_BLOCK_Y, group, p->norm.groups)] =
+            shared->squares[group];
+}
+
+/* The lanes are the KL_SQUARES_LANES running sums. */
+KL_INLINE float finish_norm(const kl_gpu_norm *norm, const float *squares) {
+    float sum = 0;
+    FOR_UNROLLED (int first = 0; first < KL_GPU_SMALL_RUNS * RUN_GROUPS; first += 32)
+        sum += first + KL_LANE < norm->groups ? squares[first + KL_LANE] : 0.0F;
+    return kl_inverse_rms(kl_warp_total(sum), norm->width, norm->epsilon);
 }
 
 KL_KERNEL(KL_GPU_SMALL_THREADS) portable_small(const kl_small_matmul_arguments p) {
     KL_SHARED small_shared shared;
-    const int row = KL_BLOCK_Y;
     kl_let_next_kernel_start();
-    if (KL_THREAD < KL_GPU_SMALL_OUTPUTS * KL_GPU_SMALL_RUNS) {
-        chain_small_run(&p.matmul, &shared);
-    } else if (p.norm.squares) {
-        kl_wait_for_previous_kernel();
-        const float inverse_rms = kl_warp_inverse_rms(&p.norm, row / 8 * 8, KL_NORM_LOADS);
-        if (KL_LANE == row % 8 * 4) shared.inverse_rms = inverse_rms;
-        if (KL_LANE == row % 8 * 4 && !KL_BLOCK_X) p.inverse_rms[row] = inverse_rms;
+    const int row = KL_BLOCK_Y, output = KL_BLOCK_X * KL_GPU_SMALL_OUTPUTS + OWN_OUTPUT;
+    const int first = KL_MIN(OWN_RUN, p.matmul.runs - 1) * KL_MATMUL_RUN;
+    const kl_block_rows rows = {(const char *)p.matmul.weights, row, 1};
+    float weights[KL_MATMUL_RUN], sum = 0, total = 0;
+    FOR_UNROLLED (int done = 0; done < KL_MATMUL_RUN; done += THIN_WEIGHTS) {
+        stored_weights pieces[THIN_PIECES] = {};
+        load_weights(pieces, THIN_PIECES, &p.matmul, &rows, output, first + done);
+        widen_weights(weights + done, pieces, THIN_PIECES, p.matmul.dtype);
     }
+    stage_run(&p, &shared, first);
+    kl_sync_warp();
+    FOR_UNROLLED (int i = 0; i < RUN_FOURS; i++) {
+        const kl_four_floats x = shared.in[OWN_RUN][i];
+        FOR_UNROLLED (int j = 0; j < 4; j++) sum = fmaf(weights[4 * i + j], x.at[j], sum);
+    }
+    shared.chains[OWN_RUN][OWN_OUTPUT] = sum;
     kl_sync_block();
-    if (KL_THREAD >= KL_GPU_SMALL_OUTPUTS) return;
-    float total = 0;
+    if (KL_WARP && !KL_BLOCK_X) copy_out_staged(&p, &shared);
+    if (KL_WARP) return;
+    const float inverse_rms = finish_norm(&p.norm, shared.squares);
     FOR_UNROLLED (int run = 0; run < KL_GPU_SMALL_RUNS; run++) {
-        if (run < p.matmul.runs) total += shared.chains[run][KL_THREAD];
+        if (run < p.matmul.runs) total += shared.chains[run][OWN_OUTPUT];
     }
-    if (p.norm.squares) total *= shared.inverse_rms;
-    kl_write_output(&p.matmul, row, KL_BLOCK_X * KL_GPU_SMALL_OUTPUTS + KL_THREAD, total);
+    if (KL_THREAD < KL_GPU_SMALL_OUTPUTS)
+        kl_write_output(&p.matmul, row, output, total * inverse_rms);
+    if (!output && !KL_THREAD) p.inverse_rms[row] = inverse_rms;
 }
 
 /* ---- Broad: 8 outputs by 4 rows to a thread ---- */

@@ -23,7 +23,7 @@ enum {
     KL_GPU_MATMUL_THREADS = 256,
     KL_GPU_SMALL_OUTPUTS = 8, /* of a block of the matmul for a small matrix, which has one row */
     KL_GPU_SMALL_RUNS = 16,   /* the most that it takes */
-    KL_GPU_SMALL_THREADS = KL_GPU_SMALL_OUTPUTS * KL_GPU_SMALL_RUNS + 32,
+    KL_GPU_SMALL_THREADS = KL_GPU_SMALL_OUTPUTS * KL_GPU_SMALL_RUNS,
     KL_GPU_RUN_BLOCKS = KL_MATMUL_RUN / KL_INPUT_BLOCK,
     KL_GPU_BLOCK_RUNS = KL_MAX_BLOCK / KL_MATMUL_RUN,
     KL_GPU_QUANTIZE_RUNS = 4 /* of a block of the kernel that quantizes inputs, a warp for each */
@@ -85,9 +85,11 @@ typedef struct kl_portable_matmul_arguments {
     size_t expert_bytes;
 } kl_portable_matmul_arguments;
 
-/* Also finishes the norm, if there is one. */
+/* Also stages its input and finishes the norm. */
 typedef struct kl_small_matmul_arguments {
     kl_portable_matmul_arguments matmul;
+    kl_gpu_buffer in;
+    kl_gpu_result staged;
     kl_gpu_norm norm;
     float *inverse_rms;
 } kl_small_matmul_arguments;

@@ -20,7 +20,8 @@ KL_INLINE void prepare_queries(const kl_attention_arguments *p, const kl_head_fa
             const int d = KL_LANE + 32 * j;
             if (p->narrow_queries) {
                 p->narrow_queries[kl_staged_index(KL_ROW, head * 32 * parts + d,
-                                                  p->step.row_count)] = kl_to_bf16(mine[j]);
+                                                  p->step.row_count)] =
+                    (uint16_t)kl_pack_bf16(mine[j], 0);
             } else if (d < p->head_size) {
                 *kl_element(p->queries.buffer, KL_ROW, head * p->head_size + d) = mine[j];
             }

@@ -2,6 +2,7 @@
  * group are exact however they are made: four bytes at a time for few rows, a tile for many. */
 #include "backends/gpu/kernels/portable/matmul.cuh"
 #include "backends/gpu/kernels/portable/quantized_weights.cuh"
+#include "backends/gpu/kernels/quads.cuh"
 
 /* ---- Inputs and embeddings ---- */
 
@@ -40,22 +41,27 @@ KL_KERNEL(32 * KL_GPU_QUANTIZE_RUNS) quantize_inputs(const kl_quantize_arguments
     if (KL_LANE % 4 == 0) p.inverse_rms[row + KL_LANE / 4] = inverse_rms;
 }
 
-/* Grid (rows, runs), a thread for each weight. A step's first kernel, which never starts early. */
-KL_KERNEL(KL_MATMUL_RUN) embed_quantized(const kl_embed_arguments p) {
+/* A step's first kernel, which never starts early. */
+KL_KERNEL(KL_GPU_QUAD_THREADS) embed_quantized(const kl_embed_arguments p) {
     kl_let_next_kernel_start();
+    const kl_quad_place own = kl_own_quad(p.row_count, p.width);
     const kl_packed_form form = kl_packed_form_of(p.form, p.width / KL_MATMUL_RUN);
-    const int token = kl_embedded_token(&p, KL_BLOCK_X), row = token % KL_GPU_STRIP,
-              run = KL_BLOCK_Y;
+    const int token = kl_embedded_token(&p, own.row), row = token % KL_GPU_STRIP,
+              run = own.column / KL_MATMUL_RUN;
     const char *strip = kl_strip_of(p.table.data, &form, token);
     const kl_run_scales scales = kl_read_scales(strip, &form, row, run);
-    const kl_weight_group group = kl_group_of(&scales, &form, KL_THREAD / 16);
+    const kl_weight_group group = kl_group_of(&scales, &form, own.column % KL_MATMUL_RUN / 16);
     const kl_four_words *pieces = (const kl_four_words *)(strip + run * form.tile_bytes) + row;
-    const uint32_t codes = kl_four_codes(pieces, KL_GPU_STRIP, p.form.code_bits, KL_THREAD / 4);
-    const uint32_t levels =
-        kl_less_zero(p.form.has_table ? kl_look_up_levels(codes) : codes, &p.form);
-    const float level = (float)(int8_t)(levels >> KL_THREAD % 4 * 8);
-    *kl_element(p.out, KL_BLOCK_X, run * KL_MATMUL_RUN + KL_THREAD) =
-        group.scale * level - (p.form.has_min ? group.min : 0.0F);
+    kl_four_floats quad;
+    FOR_UNROLLED (int i = 0; i < 4; i++) {
+        const int column = kl_column_in_quad(own.column, i) % KL_MATMUL_RUN;
+        const uint32_t codes = kl_four_codes(pieces, KL_GPU_STRIP, p.form.code_bits, column / 4);
+        const uint32_t levels =
+            kl_less_zero(p.form.has_table ? kl_look_up_levels(codes) : codes, &p.form);
+        const float level = (float)(int8_t)(levels >> column % 4 * 8);
+        quad.at[i] = group.scale * level - (p.form.has_min ? group.min : 0.0F);
+    }
+    kl_store_quad(p.out, own, quad);
 }
 
 KL_INLINE const kl_input_run *inputs_of(const kl_matmul *p, const kl_block_rows *rows, int index) {
