@@ -7,8 +7,9 @@ enum {
     DECODE_THREADS = 288,
     PREFILL_THREADS = 384,
     MMA_PREFILL_THREADS = 160,
-    SMALL_WIDTH = 2048,  /* the matmuls of so few heads gain from room to start beside attention */
-    MMA_RING_HEADS = 256 /* stages times the padded head size */
+    SMALL_WIDTH = 2048, /* the matmuls of so few heads gain from room to start beside attention */
+    LONE_BLOCK_BYTES = 108 * 1024, /* with its static ones, just too many for a second block */
+    MMA_RING_HEADS = 256           /* stages times the padded head size */
 };
 
 void kl_gpu_find_attention(kl_gpu_launcher *launcher) {
@@ -30,12 +31,13 @@ void kl_gpu_find_attention(kl_gpu_launcher *launcher) {
     }
 }
 
-/* `queries` is the number that the kernel keeps after its ring. */
+/* `queries` is the number that the kernel keeps after its ring. `how` may ask for more room. */
 static void launch_with_ring(kl_gpu_launcher *launcher, kl_gpu_launch how, kl_attention_arguments p,
                              int32_t stages, int32_t queries) {
     p.stages = launcher->set == KL_MMA_KERNELS ? MMA_RING_HEADS / p.padded_head : stages;
-    how.shared_bytes =
+    const int32_t bytes =
         KL_GPU_RING_HEADER + (p.stages * KL_SPLIT_KEYS + queries) * p.padded_head * 2;
+    how.shared_bytes = KL_MAX(how.shared_bytes, bytes);
     kl_gpu_run_in_set(launcher, how, &p);
 }
 
@@ -48,20 +50,25 @@ static void launch_prefill(kl_gpu_launcher *launcher, kl_attention_arguments p) 
     launch_with_ring(launcher, how, p, wide_head ? 2 : 4, KL_GPU_TILE_QUERIES / shares);
 }
 
-/* `waves` are the blocks for each multiprocessor. Four stages keep a second block off it. */
+static bool is_small(const kl_attention_arguments *p) {
+    return p->heads * p->head_size <= SMALL_WIDTH;
+}
+
+/* `waves` are the blocks for each multiprocessor. */
 static int32_t decode_stages(const kl_attention_arguments *p, int32_t waves) {
     if (p->padded_head != 128) return p->padded_head < 128 ? 4 : 2;
-    const bool is_small = p->heads * p->head_size <= SMALL_WIDTH;
-    if (waves == 1) return is_small ? 3 : 4;
-    return waves > (is_small ? 3 : 2) ? 3 : 2;
+    return waves == 1 || waves > (is_small(p) ? 3 : 2) ? 3 : 2;
 }
 
 static void launch_decode(kl_gpu_launcher *launcher, kl_attention_arguments p,
                           int32_t head_blocks) {
     const int32_t waves =
         KL_CEIL_DIV(head_blocks * p.step.span_count, launcher->gpu->multiprocessors);
-    const kl_gpu_launch how =
+    kl_gpu_launch how =
         kl_gpu_grid(launcher->decode_attention, head_blocks, p.step.span_count, DECODE_THREADS);
+    /* A long row is 7% slower if its one wave of blocks may crowd together. */
+    if (waves == 1 && p.padded_head == 128 && !is_small(&p) && launcher->set == KL_HOPPER_KERNELS)
+        how.shared_bytes = LONE_BLOCK_BYTES;
     launch_with_ring(launcher, how, p, decode_stages(&p, waves), 0);
 }
 

@@ -41,19 +41,24 @@ typedef enum dealing {
     EVENLY,   /* a block for each multiprocessor */
     HALVED,   /* two, so that the next matmul starts to load beside a short one as its blocks end */
     IN_WAVES, /* a block for each tile, which evens out better than a second pass */
-    GATHERED  /* fewer, which leaves some multiprocessors to the next kernel */
+    GATHERED, /* fewer, which leaves some multiprocessors to the next kernel */
+    PAIRED    /* two strips to a block, which leaves room for attention before it */
 } dealing;
 
 /* `block_bytes` are the weights that a block would have if dealt evenly. */
 static dealing choose_dealing(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
-                              int32_t passes, int64_t block_bytes) {
+                              int32_t passes, int64_t block_bytes, int32_t multiprocessors) {
     const bool has_experts = matmul->experts.tiles;
-    const bool has_long_chunks = !has_experts && matmul->rows > 1 &&
-                                 kl_first_type(matmul) == KL_BF16 &&
-                                 matmul->inputs % LONG_CHUNK == 0;
+    const bool has_long_chunks =
+        !has_experts && kl_first_type(matmul) == KL_BF16 && matmul->inputs % LONG_CHUNK == 0;
+    const int32_t strips = matmul->outputs / KL_GPU_STRIP;
+    if (matmul->adds_to_output && matmul->rows <= 4 && matmul->inputs <= LONG_CHAIN &&
+        2 * strips > multiprocessors && strips <= 2 * multiprocessors)
+        return PAIRED;
     if (has_long_chunks && passes == 2 && tiling->groups <= 2) return IN_WAVES;
     if (tiling->strips == 1) return EVENLY;
-    if (block_bytes <= HALF_RING) return has_long_chunks && tiling->groups == 1 ? GATHERED : EVENLY;
+    if (block_bytes <= HALF_RING)
+        return has_long_chunks && matmul->rows > 1 && tiling->groups == 1 ? GATHERED : EVENLY;
     if (block_bytes > (int64_t)(tiling->groups == KL_NARROW_GROUPS ? 400 : 800) * KL_KIB)
         return EVENLY;
     return tiling->groups == 1 || (tiling->strips == 2 && !has_experts) ? HALVED : EVENLY;
@@ -62,6 +67,7 @@ static dealing choose_dealing(const kl_matmul_arguments *matmul, const kl_matmul
 /* A lone strip may have more bytes of inputs than of weights. */
 static int32_t float_ring_bytes(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
                                 dealing how, int64_t block_bytes) {
+    if (how == PAIRED) return (matmul->inputs > LONG_CHAIN / 2 ? 146 : 76) * KL_KIB;
     if (how == HALVED) {
         const bool is_least =
             matmul->rows == 1 && tiling->strips == 1 && matmul->inputs <= LONG_CHAIN;
@@ -70,8 +76,8 @@ static int32_t float_ring_bytes(const kl_matmul_arguments *matmul, const kl_matm
     const bool is_tall = tiling->groups == KL_NARROW_GROUPS, is_small = block_bytes <= THIRD_RING;
     if (block_bytes > KL_WHOLE_RING) return is_tall ? 170 * KL_KIB : KL_WHOLE_RING;
     if (tiling->strips > 1) return is_tall && block_bytes <= HALF_RING ? THIRD_RING : HALF_RING;
-    if (matmul->rows == 1) return HALF_RING;
-    if (tiling->groups == 1) return is_small ? 56 * KL_KIB : 84 * KL_KIB;
+    if (tiling->groups == 1)
+        return is_small ? 56 * KL_KIB : matmul->rows == 1 ? HALF_RING : 84 * KL_KIB;
     const int64_t all_bytes = block_bytes + (int64_t)tiling->groups * 16 * matmul->inputs;
     return all_bytes > KL_WHOLE_RING  ? KL_WHOLE_RING
            : all_bytes > 160 * KL_KIB ? 140 * KL_KIB
@@ -90,24 +96,31 @@ static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int
                                .cluster_down = 1};
     const int64_t block_bytes =
         (int64_t)passes * tiling.strips * matmul->weights.parts[0].strip_bytes;
-    const dealing how =
-        set == KL_HOPPER_KERNELS ? choose_dealing(matmul, &tiling, passes, block_bytes) : EVENLY;
+    const dealing how = set == KL_HOPPER_KERNELS
+                            ? choose_dealing(matmul, &tiling, passes, block_bytes, multiprocessors)
+                            : EVENLY;
     const bool halves_passes = matmul->experts.tiles && passes == 2; /* in place of the tiles */
     if (how == GATHERED) {
         tiling.strips = KL_MAX(tiling.strips, 4);
+    } else if (how == PAIRED) {
+        tiling.strips = 2;
     } else if (how == HALVED && tiling.groups == KL_NARROW_GROUPS) {
         tiling.groups /= 2;
     } else if (how == HALVED && !halves_passes) {
         tiling.strips = KL_CEIL_DIV(tiling.strips, 2);
+    } else if (how == HALVED && matmul->out.data) {
+        tiling.strips +=
+            tiling.strips / 2; /* the experts' last matmul leaves room for what follows */
     }
     tiling.band = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling.groups);
     const int32_t ring_bytes = float_ring_bytes(matmul, &tiling, how, block_bytes);
     const int32_t warp_groups = tiling.groups == KL_NARROW_GROUPS && tiling.strips > 1 ? 2 : 1;
     const int32_t usual_chunk = tiling.strips > 3 || warp_groups > 1 ? 128 : 256;
     const int32_t chunk = how == IN_WAVES || how == GATHERED ? LONG_CHUNK : usual_chunk;
-    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, chunk, warp_groups, KL_NARROW),
-                               .tiling = tiling,
-                               .threads = 32 * (tiling.strips * tiling.groups / warp_groups + 3)};
+    kl_matmul_choice choice = {
+        .variant = find_narrow(matmul, set, chunk, warp_groups, KL_NARROW),
+        .tiling = tiling,
+        .threads = threads_for(matmul, tiling.strips * tiling.groups / warp_groups)};
     const int32_t most_blocks = (how == HALVED || how == IN_WAVES ? 2 : 1) * multiprocessors;
     kl_fill_in_launch(&choice, matmul, set, most_blocks, ring_bytes);
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
