@@ -109,8 +109,8 @@ static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int
     } else if (how == HALVED && !halves_passes) {
         tiling.strips = KL_CEIL_DIV(tiling.strips, 2);
     } else if (how == HALVED && matmul->out.data) {
-        tiling.strips +=
-            tiling.strips / 2; /* the experts' last matmul leaves room for what follows */
+        /* The experts' last matmul leaves room for what follows. */
+        tiling.strips += tiling.strips / 2;
     }
     tiling.band = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling.groups);
     const int32_t ring_bytes = float_ring_bytes(matmul, &tiling, how, block_bytes);

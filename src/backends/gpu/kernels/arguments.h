@@ -316,8 +316,8 @@ typedef struct kl_route_arguments {
     kl_gpu_buffer logits;
     kl_gpu_expert_tiles tiles;
     int32_t *ranks; /* [rows][used]: each slot's number among its expert's */
-    uint32_t
-        *totals; /* each expert's slots, then the blocks that have read them; zero between layers */
+    /* Each expert's slots, then the blocks that have read them. Zero between layers. */
+    uint32_t *totals;
     int32_t normalizes;
     int32_t routes_first; /* the grouping kernel also does the routing kernel's work */
     int32_t threads;      /* of the grouping kernel */
