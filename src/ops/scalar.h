@@ -124,9 +124,17 @@ KL_INLINE float kl_sigmoid_denominator(float gate) {
     return 1.0F + kl_exp2(kl_at_most(kl_at_least(gate * -KL_LOG2_E, -125.0F), 125.0F));
 }
 
-/* Unlike a quotient, a reciprocal in that range has no special cases for a GPU to branch on. */
+/* In that range, one Newton step on an NVIDIA GPU's estimate is the correctly rounded reciprocal,
+ * without the branch that a division brings. */
 KL_INLINE float kl_sigmoid(float gate) {
-    return 1.0F / kl_sigmoid_denominator(gate);
+    const float denominator = kl_sigmoid_denominator(gate);
+#ifdef __CUDA_ARCH__
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(denominator));
+    return fmaf(estimate, fmaf(-denominator, estimate, 1.0F), estimate);
+#else
+    return 1.0F / denominator;
+#endif
 }
 
 KL_INLINE float kl_silu(float gate) {

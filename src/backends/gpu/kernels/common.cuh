@@ -39,15 +39,6 @@ KL_INLINE uint32_t kl_pack_bf16(float low, float high) {
 #endif
 }
 
-/* These two give the bits of kl_sigmoid and kl_swiglu. */
-KL_INLINE float kl_quick_sigmoid(float gate) {
-    return kl_normal_reciprocal(kl_sigmoid_denominator(gate));
-}
-
-KL_INLINE float kl_quick_swiglu(float gate, float up) {
-    return gate * kl_quick_sigmoid(gate) * up;
-}
-
 KL_INLINE float *kl_element(kl_gpu_buffer buffer, uint32_t row, uint32_t column) {
     return buffer.data + kl_element_index(buffer, row, column);
 }

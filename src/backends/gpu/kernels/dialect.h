@@ -49,10 +49,6 @@ KL_INLINE float kl_native_from_f16(uint16_t half) {
     return (float)__builtin_bit_cast(_Float16, half);
 }
 
-KL_INLINE float kl_normal_reciprocal(float value) {
-    return 1.0F / value;
-}
-
 KL_INLINE int kl_in_each_lane(int value) {
     asm("" : "+v"(value));
     return value;
@@ -118,14 +114,6 @@ KL_INLINE float kl_native_from_f16(uint16_t half) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
     return value;
-}
-
-/* The correctly rounded reciprocal, if it and the value are normal. One Newton step on the
- * hardware's estimate gives that, without the branch that a division brings. */
-KL_INLINE float kl_normal_reciprocal(float value) {
-    float estimate;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
-    return fmaf(estimate, fmaf(-value, estimate, 1.0F), estimate);
 }
 
 /* The same value. What AMD computes from it stays out of the warp's few scalar registers. */

@@ -46,10 +46,6 @@ KL_INLINE float kl_native_from_f16(uint16_t half) {
     return _cvtsh_ss(half);
 }
 
-KL_INLINE float kl_normal_reciprocal(float value) {
-    return 1.0F / value;
-}
-
 KL_INLINE int kl_in_each_lane(int value) {
     return value;
 }

@@ -41,8 +41,8 @@ struct DirectEpilogue : WarpRows {
         uint32_t *staged = pinned(in_staged(p.staged) + staged_offset(first_strip + s));
         FOR_UNROLLED (int side = 0; side < 2; side++) {
             const float4 values = blocked(strip, side);
-            const uint32_t pair = kl_pack_bf16(kl_quick_swiglu(values.x, values.y),
-                                               kl_quick_swiglu(values.z, values.w));
+            const uint32_t pair =
+                kl_pack_bf16(kl_swiglu(values.x, values.y), kl_swiglu(values.z, values.w));
             store_if(has(side, s), staged + side * SIDE_PAIRS, pair);
         }
     }

@@ -61,9 +61,8 @@ struct Epilogue {
     }
 
     DEVICE void finish_swiglu(const float *sums, float2 inverse_rms, int group) const {
-        stage(group, 0,
-              kl_quick_swiglu(product(sums, inverse_rms, 0), product(sums, inverse_rms, 2)),
-              kl_quick_swiglu(product(sums, inverse_rms, 1), product(sums, inverse_rms, 3)));
+        stage(group, 0, kl_swiglu(product(sums, inverse_rms, 0), product(sums, inverse_rms, 2)),
+              kl_swiglu(product(sums, inverse_rms, 1), product(sums, inverse_rms, 3)));
     }
     // For a buffer that is not blocked.
     DEVICE void store_logits(const float *sums, float2 inverse_rms, int group) const {

@@ -55,7 +55,7 @@ KL_INLINE void convolve_rows(const kl_recurrent_arguments *p, const convolved_ro
     FOR_UNROLLED (int r = 0; r < rows; r++) {
         float *out = row_in(p->mixed.data, own->first_row + r, p->mixed.stride) + own->channel;
         FOR_UNROLLED (int j = 0; j < parts; j++) {
-            sums[r][j] *= kl_quick_sigmoid(sums[r][j]);
+            sums[r][j] = kl_silu(sums[r][j]);
             if (32 * j < own->channels_left) out[32 * j] = sums[r][j];
         }
     }
@@ -70,7 +70,7 @@ KL_INLINE void convolve_rows(const kl_recurrent_arguments *p, const convolved_ro
                 kl_inverse_length(squares) * (head < p->key_heads ? p->query_scale : 1.0F);
     } else if (KL_LANE < rows) {
         factors[head] = kl_decay(step, p->decay_rates[value_head]);
-        factors[head + p->value_heads] = kl_quick_sigmoid(strength);
+        factors[head + p->value_heads] = kl_sigmoid(strength);
     }
 }
 

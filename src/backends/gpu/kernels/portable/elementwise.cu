@@ -63,8 +63,8 @@ KL_INLINE void apply_gates(const kl_gated_arguments *p, int is_swiglu) {
     const kl_four_floats gates = kl_load_quad(p->gates, own.row, own.column);
     kl_four_floats quad = kl_load_quad(p->values, own.row, own.column);
     FOR_UNROLLED (int i = 0; i < 4; i++)
-        quad.at[i] = is_swiglu ? kl_quick_swiglu(gates.at[i], quad.at[i])
-                               : quad.at[i] * kl_quick_sigmoid(gates.at[i]);
+        quad.at[i] =
+            is_swiglu ? kl_swiglu(gates.at[i], quad.at[i]) : quad.at[i] * kl_sigmoid(gates.at[i]);
     kl_store_quad_result(&p->result, own, quad, gain);
 }
 

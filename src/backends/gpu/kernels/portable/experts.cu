@@ -268,7 +268,7 @@ KL_KERNEL(KL_GPU_QUAD_THREADS) combine(const kl_combine_arguments p) {
     for (int slot = EARLY_SLOTS; slot < slots; slot++)
         add_share(&sum, weights[slot], result_at(&p, places[slot], own.column));
     if (p.shared.data)
-        add_share(&sum, kl_quick_sigmoid(*kl_element(p.shared_gate, row, 0)),
+        add_share(&sum, kl_sigmoid(*kl_element(p.shared_gate, row, 0)),
                   kl_load_quad(p.shared, row, own.column));
     FOR_UNROLLED (int i = 0; i < 4; i++) total.at[i] += sum.at[i];
     kl_store_quad_result(&p.result, own, total, gain);

@@ -29,7 +29,7 @@ KL_INLINE void gated_norm(const kl_gated_norm_arguments *p, int parts) {
     const float inverse_rms =
         kl_inverse_rms(kl_head_squares(values, parts), p->head_size, p->epsilon);
     FOR_UNROLLED (int j = 0; j < parts; j++) {
-        const float value = kl_quick_swiglu(gates[j], values[j] * inverse_rms * gain[j]);
+        const float value = kl_swiglu(gates[j], values[j] * inverse_rms * gain[j]);
         if (KL_LANE + 32 * j < p->head_size)
             store_result(result, row, head * p->head_size + KL_LANE + 32 * j, value);
     }
