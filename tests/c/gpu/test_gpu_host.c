@@ -85,9 +85,12 @@ static void upload(kl_gpu *gpu, void *to, const void *from, size_t bytes) {
     }
 }
 
-/* No kernel reads the result, so a large buffer need not take up memory. */
+/* No kernel reads the result, so a large buffer need not take up memory. Writing its last byte
+ * still shows a sanitizer whether the fill fits. */
 static void fill(kl_gpu *gpu, void *memory, uint8_t byte, size_t bytes) {
-    if (gpu->failure.status == KEEL_OK) memset(memory, byte, KL_MIN(bytes, MOST_FILLED_BYTES));
+    if (gpu->failure.status != KEEL_OK || !bytes) return;
+    memset(memory, byte, KL_MIN(bytes, MOST_FILLED_BYTES));
+    ((uint8_t *)memory)[bytes - 1] = byte;
 }
 
 static kl_gpu_kernel *find_kernel(kl_gpu *gpu, const char *module, const char *name) {
