@@ -1,10 +1,10 @@
 """Writes a GGUF file with random weights at a real model's shape, and no tokenizer.
 
-    python bench/random_gguf.py qwen3-4b OUT.gguf [BF16|Q8_0|Q4_K_M] [--layers N] [--seed N]
+    python bench/random_gguf.py qwen3-4b OUT.gguf [MIX] [--layers N] [--seed N]
 
 Keel and llama.cpp can both time this one file, with no download. Each tensor has the type that
-llama-quantize would give it. Matrices are cut at random offsets from pools of valid blocks, which
-makes this as fast as the disk.
+llama-quantize would give it for the mix, such as Q4_K_M, without an importance matrix. Matrices are
+cut at random offsets from pools of valid blocks, which makes this as fast as the disk.
 """
 
 import argparse
@@ -38,13 +38,21 @@ ARCHITECTURES = {
     "qwen3_5": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe": gguf.MODEL_ARCH.QWEN35MOE,
 }
-# Where a block's F16 units lie, and values that give random bytes a mean of 0 and a spread of 1.
+# Where a block's F16 units lie, and values that give random bytes a mean near 0 and a spread of 1.
 UNITS = {
+    Type.Q4_0: (0, [0.217]),
     Type.Q5_0: (0, [0.108]),
     Type.Q8_0: (0, [0.0135]),
+    Type.Q2_K: (80, [0.072, 0.108]),
+    Type.Q3_K: (108, [0.023]),
     Type.Q4_K: (0, [0.0039, 0.029]),
+    Type.Q5_K: (0, [0.0019, 0.0294]),
     Type.Q6_K: (208, [0.00073]),
+    Type.IQ4_XS: (0, [0.0008]),
 }
+MIXES = ["BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K"]
+# What Q4_K_M has where a row is not whole blocks of 256.
+SMALLER_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}
 
 
 def add_settings(out: Any, shape: Shape) -> None:
@@ -103,21 +111,47 @@ def tensors(shape: Shape) -> Iterator[tuple[str, Sides, tuple[float, float]]]:
 
 
 def is_favoured(index: int, count: int) -> bool:
-    """Q4_K_M spends more bits on the first and last eighth, and on each third in between."""
+    """Some mixes spend more bits on the first and last eighth, and on each third in between."""
     return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+
+
+def finer_types(shape: Shape, mix: str, layer: int) -> dict[str, Any]:
+    """The matrices of a layer that get more bits than the mix is named for."""
+    shares_values = shape.heads >= 4 * shape.kv_heads
+    if mix in ("Q4_K_M", "Q5_K_M") and is_favoured(layer, shape.layers):
+        return dict.fromkeys(["attn_v", "attn_qkv", "ffn_down"], Type.Q6_K)
+    if mix == "IQ4_XS":
+        return {
+            "attn_v": Type.Q5_K if shares_values else Type.IQ4_XS,
+            "ffn_down": Type.Q5_K if layer < shape.layers // 8 else Type.IQ4_XS,
+        }
+    if mix == "Q3_K_M":
+        return {
+            "attn_v": Type.Q5_K if layer < 2 else Type.Q4_K,
+            "attn_output": Type.Q4_K,
+            "ffn_down": Type.Q5_K if layer < shape.layers // 16 else Type.Q4_K,
+        }
+    if mix == "Q2_K":
+        values = Type.Q4_K if shares_values else Type.Q3_K
+        return {"attn_v": values, "attn_output": Type.Q3_K, "ffn_down": Type.Q3_K}
+    return {}
 
 
 def choose_type(shape: Shape, mix: str, name: str, sides: Sides) -> Any:
     if len(sides) == 1 or re.search("ffn_gate_inp|ssm_conv1d", name):
         return Type.F32
-    if mix != "Q4_K_M":
-        return Type[mix]
-    is_head = name == ("token_embd.weight" if shape.tied else "output.weight")
-    found = re.match(r"blk\.(\d+)\.(attn_v|attn_qkv|ffn_down)", name)
-    is_fine = is_head or (found and is_favoured(int(found[1]), shape.layers))
-    if sides[-1] % 256:
-        return Type.Q8_0 if is_fine else Type.Q5_0
-    return Type.Q6_K if is_fine else Type.Q4_K
+    kind = Type[mix.removesuffix("_M")]
+    if mix in ("BF16", "Q8_0"):
+        return kind
+    if name == ("token_embd.weight" if shape.tied else "output.weight"):
+        kind = Type.Q6_K
+    elif found := re.match(r"blk\.(\d+)\.([a-z]+_[a-z]+)", name):
+        kind = finer_types(shape, mix, int(found[1])).get(found[2], kind)
+    if sides[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
+        return kind
+    if kind not in SMALLER_BLOCKS:
+        raise SystemExit(f"{name} has rows of {sides[-1]}, which are not whole {kind.name} blocks")
+    return SMALLER_BLOCKS[kind]
 
 
 def write(shape: Shape, path: Path, mix: str, seed: int) -> None:
@@ -163,7 +197,7 @@ def main() -> None:
     )
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("path", type=Path)
-    parser.add_argument("mix", choices=["BF16", "Q8_0", "Q4_K_M"], nargs="?", default="BF16")
+    parser.add_argument("mix", choices=MIXES, nargs="?", default="BF16")
     parser.add_argument("--layers", type=int, help="instead of the real model's number")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
