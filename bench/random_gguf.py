@@ -119,7 +119,7 @@ def finer_types(shape: Shape, mix: str, layer: int) -> dict[str, Any]:
     """The matrices of a layer that get more bits than the mix is named for."""
     shares_values = shape.heads >= 4 * shape.kv_heads
     if mix in ("Q4_K_M", "Q5_K_M") and is_favoured(layer, shape.layers):
-        return dict.fromkeys(["attn_v", "attn_qkv", "ffn_down"], Type.Q6_K)
+        return dict.fromkeys(["attn_v", "ffn_down"], Type.Q6_K)
     if mix == "IQ4_XS":
         return {
             "attn_v": Type.Q5_K if shares_values else Type.IQ4_XS,
@@ -146,7 +146,8 @@ def choose_type(shape: Shape, mix: str, name: str, sides: Sides) -> Any:
     if name == ("token_embd.weight" if shape.tied else "output.weight"):
         kind = Type.Q6_K
     elif found := re.match(r"blk\.(\d+)\.([a-z]+_[a-z]+)", name):
-        kind = finer_types(shape, mix, int(found[1])).get(found[2], kind)
+        matrix = found[2].replace("attn_qkv", "attn_v")
+        kind = finer_types(shape, mix, int(found[1])).get(matrix, kind)
     if sides[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
         return kind
     if kind not in SMALLER_BLOCKS:

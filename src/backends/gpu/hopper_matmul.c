@@ -30,6 +30,7 @@ static void prepare(kl_gpu_launcher *launcher, const kl_gpu_task *task) {
                                                 : launcher->embed;
         return;
     }
+    kernels->expands_experts |= task->on_places && task->matmul.weights.parts[0].dtype != KL_BF16;
     const kl_matmul_variant *variants = kl_matmul_variants(launcher->set);
     for (const kl_matmul_variant *variant = variants; variant->name; variant++) {
         if (!kl_variant_takes(variant, &task->matmul.weights)) continue;
@@ -165,5 +166,11 @@ static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul
     }
 }
 
+static int32_t expert_tile_groups(const kl_gpu_launcher *launcher, int32_t rows) {
+    const bool has_clusters =
+        launcher->set == KL_HOPPER_KERNELS && launcher->gpu->multiprocessors > 1;
+    return kl_choose_expert_tile_groups(rows, has_clusters && !launcher->hopper.expands_experts);
+}
+
 const kl_gpu_matmuls kl_hopper_matmuls = {can_stack,    upload, prepare,
-                                          launch_embed, launch, kl_choose_expert_tile_groups};
+                                          launch_embed, launch, expert_tile_groups};

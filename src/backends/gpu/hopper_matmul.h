@@ -7,6 +7,7 @@
 
 typedef struct kl_hopper_kernels {
     kl_gpu_kernel *embed, *matmuls[KL_MAX_MATMUL_VARIANTS];
+    bool expands_experts; /* some have weights that are not BF16 */
 } kl_hopper_kernels;
 
 extern const kl_gpu_matmuls kl_hopper_matmuls;

@@ -42,23 +42,29 @@ static void pack_factors(const unit_row *to, const kl_block *block, int32_t firs
     }
 }
 
-/* `codes` has one in the low bits of each byte. */
-static void pack_field(uint8_t *plane, int32_t bits, int32_t lane, int32_t field, uint32_t codes) {
-    uint32_t *word = (void *)(plane + kl_field_offset(bits, lane, field));
-    *word |= (codes & 0x01010101U * ((1U << bits) - 1)) << kl_field_shift(bits, field);
+/* A lane's four codes, one in the low bits of each byte. */
+static uint32_t field_codes(const uint8_t *codes, bool has_table) {
+    const uint32_t four = codes[0] | (uint32_t)codes[1] << 8 * kl_code_byte(has_table, 1, 0) |
+                          (uint32_t)codes[8] << 8 * kl_code_byte(has_table, 0, 1) |
+                          (uint32_t)codes[9] << 24;
+    return has_table ? kl_exchanged_codes(four) : four;
 }
 
 static void pack_step(const unit_row *to, const uint8_t *codes, int32_t step) {
-    const kl_fragment_layout *layout = &to->layout;
-    uint8_t *slice = to->header + layout->header_bytes + step / 4 * layout->slice_bytes;
+    const kl_fragment_layout layout = to->layout;
+    uint8_t *slice = to->header + layout.header_bytes + step / 4 * layout.slice_bytes;
     const int32_t field = step % 4 * 2 + to->side;
-    for (int32_t lane = to->first_lane; lane < to->first_lane + 4; lane++, codes += 2) {
-        const uint32_t four = codes[0] | (uint32_t)codes[8] << 8 | (uint32_t)codes[1] << 16 |
-                              (uint32_t)codes[9] << 24;
-        pack_field(slice, layout->low_bits, lane, field, four);
-        if (!layout->high_bits) continue;
-        pack_field(slice + 2 * KL_SLICE * layout->low_bits, layout->high_bits, lane, field,
-                   four >> layout->low_bits);
+    uint32_t fours[4];
+    for (int32_t i = 0; i < 4; i++) fours[i] = field_codes(codes + 2 * i, to->form->has_table);
+    for (int32_t done = 0; done < layout.code_bits;) {
+        const kl_code_piece piece = kl_piece_of(layout, kl_field_word(layout, field), done);
+        const uint32_t mask = 0x01010101U * ((1U << piece.bits) - 1);
+        for (int32_t i = 0; i < 4; i++) {
+            uint32_t *word =
+                (void *)(slice + kl_word_offset(layout, to->first_lane + i, piece.word));
+            *word |= (fours[i] >> done & mask) << (kl_field_shift(layout, field) + piece.shift);
+        }
+        done += piece.bits;
     }
 }
 

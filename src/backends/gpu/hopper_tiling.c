@@ -16,17 +16,17 @@ enum {
 
 static void describe_stage(kl_matmul_tiling *tiling, const kl_matmul_arguments *matmul,
                            int32_t chunk) {
-    const bool quantized = kl_dtype_is_quantized(kl_first_type(matmul));
-    tiling->unit = quantized ? kl_hopper_layout(kl_first_type(matmul)).unit : chunk;
-    tiling->chunk = KL_MIN(chunk, tiling->unit);
+    const int32_t unit = kl_hopper_layout(kl_first_type(matmul)).unit;
+    tiling->chunk = chunk;
+    tiling->unit = KL_MAX(chunk, unit);
     for (int32_t i = 0; i < matmul->weights.part_count; i++) {
         const kl_fragment_layout layout =
             kl_hopper_layout((kl_dtype)matmul->weights.parts[i].dtype);
-        tiling->header_bytes[i] = layout.header_bytes;
-        tiling->code_bytes[i] = tiling->chunk / KL_SLICE * layout.slice_bytes;
+        tiling->header_bytes[i] = tiling->unit / unit * layout.header_bytes;
+        tiling->code_bytes[i] = chunk / KL_SLICE * layout.slice_bytes;
         /* wgmma and ldmatrix read the inputs that follow the weights in lines of 128 bytes. */
-        tiling->strip_bytes = KL_MAX(tiling->strip_bytes,
-                                     KL_ROUND_UP(layout.header_bytes + tiling->code_bytes[i], 128));
+        tiling->strip_bytes = KL_MAX(
+            tiling->strip_bytes, KL_ROUND_UP(tiling->header_bytes[i] + tiling->code_bytes[i], 128));
     }
 }
 
@@ -53,7 +53,7 @@ void kl_fill_in_launch(kl_matmul_choice *choice, const kl_matmul_arguments *matm
         tiling->relays > 1 ? tiling->strips * tiling->groups * MAILBOX_BYTES : 0;
     if (set == KL_MMA_KERNELS)
         ring_bytes = KL_MIN(ring_bytes, KL_MMA_SHARED_BYTES - KL_GPU_RING_HEADER - mailboxes);
-    const int32_t usable = KL_MIN(passes * (matmul->inputs / tiling->chunk), MAX_STAGES);
+    const int32_t usable = KL_MIN(passes * KL_CEIL_DIV(matmul->inputs, tiling->chunk), MAX_STAGES);
     tiling->stages = KL_MAX(KL_MIN(ring_bytes / stage_bytes, usable), KL_MAX(tiling->relays, 2));
     choice->blocks =
         matmul->experts.tiles ? KL_MIN(tiles, most_blocks) : KL_CEIL_DIV(tiles, passes);
@@ -84,13 +84,16 @@ kl_matmul_choice kl_choose_heads_matmul(const kl_matmul_arguments *matmul,
     return kl_choose_wide(matmul, KL_HOPPER_KERNELS, multiprocessors, 1U << KL_DIRECT_HEADS);
 }
 
-/* A widening matrix gains from more, while the rows leave L2 room for it. A large narrowing one
- * gains nothing, since the memory is still busy with the matrix before it. */
+/* A widening matrix gains from more, while the rows leave L2 room for it; a quantized one only with
+ * one row. A large narrowing one gains nothing, since the memory is still busy with the matrix
+ * before it. */
 static int32_t bytes_to_prefetch(const kl_matmul_arguments *matmul,
                                  const kl_matmul_tiling *tiling) {
     const size_t all = matmul->weights.expert_bytes;
     const bool few_rows = tiling->groups == 1 && matmul->rows > 1;
-    if (matmul->outputs > 4 * matmul->inputs && !kl_dtype_is_quantized(kl_first_type(matmul))) {
+    if (kl_dtype_is_quantized(kl_first_type(matmul))) {
+        if (matmul->outputs > matmul->inputs && matmul->rows == 1) return 2 * PREFETCH_BYTES;
+    } else if (matmul->outputs > 4 * matmul->inputs) {
         const size_t share = all / (few_rows ? 6 : 12);
         return (int32_t)KL_MIN(KL_MAX(share, (size_t)PREFETCH_BYTES), (size_t)4 * PREFETCH_BYTES);
     }
@@ -116,8 +119,8 @@ kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,
 }
 
 /* Twice the average, since a tile that is too high costs less than reading the weights again. */
-int32_t kl_choose_expert_tile_groups(int32_t rows) {
+int32_t kl_choose_expert_tile_groups(int32_t rows, bool may_pair) {
     int32_t groups = 1;
-    while (groups < 16 && 8 * groups < 2 * rows) groups *= 2;
+    while (groups < (may_pair ? 2 : 1) * KL_EXPERT_GROUPS && 8 * groups < 2 * rows) groups *= 2;
     return groups;
 }

@@ -25,7 +25,8 @@ kl_matmul_choice kl_choose_heads_matmul(const kl_matmul_arguments *matmul, int32
 kl_matmul_prefetch kl_choose_prefetch(const kl_matmul_arguments *matmul,
                                       const kl_matmul_choice *choice);
 
-/* As kl_gpu_matmuls has it. */
-int32_t kl_choose_expert_tile_groups(int32_t rows);
+/* As kl_gpu_matmuls has it. With `may_pair`, a tile can be too high for one block. That gains only
+ * for direct kernels. */
+int32_t kl_choose_expert_tile_groups(int32_t rows, bool may_pair);
 
 #endif

@@ -112,10 +112,12 @@ static kl_gpu_routing routing_for(const kl_gpu_program *program, const kl_gpu_st
 }
 
 /* At worst each expert in use has one tile that is not full. */
-static kl_gpu_expert_tiles tiles_for(const kl_gpu_program *program, int32_t rows) {
+static kl_gpu_expert_tiles tiles_for(const kl_gpu_launcher *launcher, int32_t rows) {
+    const kl_gpu_program *program = launcher->program;
     const kl_expert_shape *shape = &program->plan->experts;
     const int32_t slots = rows * shape->used, in_use = KL_MIN(slots, shape->count);
-    const int32_t height = program->matmuls->expert_tile_groups(KL_CEIL_DIV(slots, shape->count));
+    const int32_t height =
+        program->matmuls->expert_tile_groups(launcher, KL_CEIL_DIV(slots, shape->count));
     const int32_t groups = kl_gpu_place_count(shape, rows) / 8;
     return (kl_gpu_expert_tiles){.tiles = program->tiles,
                                  .count = in_use + (groups - in_use) / height,
@@ -127,7 +129,7 @@ static void launch_route(kl_gpu_launcher *launcher, kl_route_arguments route,
                          const kl_gpu_step *step) {
     const int32_t blocks = KL_CEIL_DIV(step->row_count, KL_GPU_ROUTE_THREADS / 32);
     route.routing = routing_for(launcher->program, step);
-    route.tiles = tiles_for(launcher->program, step->row_count);
+    route.tiles = tiles_for(launcher, step->row_count);
     route.routes_first = blocks == 1;
     if (!route.routes_first)
         kl_gpu_run(launcher, kl_gpu_grid(launcher->route, blocks, 1, KL_GPU_ROUTE_THREADS), &route);
@@ -187,7 +189,7 @@ static void launch_task(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_g
         break;
     case KL_TASK_MATMUL:
         own->matmul.rows = rows;
-        if (task->on_places) own->matmul.experts = tiles_for(program, step->row_count);
+        if (task->on_places) own->matmul.experts = tiles_for(launcher, step->row_count);
         task->matmuls->launch(launcher, task, own->matmul, step);
         break;
     case KL_TASK_SWIGLU:

@@ -45,10 +45,18 @@ const kl_matmul_variant *kl_matmul_variants(kl_kernel_set set) {
     return set == KL_HOPPER_KERNELS ? HOPPER_VARIANTS : MMA_VARIANTS;
 }
 
+#define TYPES_OF(unused, family) KL_##family##_TYPES,
+
+static uint32_t first_family_with(uint32_t types) {
+    static const uint32_t FAMILIES[] = {KL_FOR_EACH_FAMILY(TYPES_OF, 0)};
+    for (size_t i = 0; i < KL_COUNT(FAMILIES); i++) {
+        if (!(types & ~FAMILIES[i])) return FAMILIES[i];
+    }
+    return 0;
+}
+
 bool kl_variant_takes(const kl_matmul_variant *variant, const kl_gpu_weights *weights) {
     uint32_t types = 0;
     for (int32_t i = 0; i < weights->part_count; i++) types |= 1U << weights->parts[i].dtype;
-    const bool has_smaller_family =
-        variant->types == KL_BLOCK256_TYPES && !(types & ~(uint32_t)KL_K456_TYPES);
-    return !(types & ~variant->types) && !has_smaller_family;
+    return variant->types == types || variant->types == first_family_with(types);
 }

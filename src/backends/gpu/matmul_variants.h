@@ -23,12 +23,12 @@ typedef struct kl_matmul_variant {
     int32_t strips; /* of a direct one's tile */
 } kl_matmul_variant;
 
-enum { KL_MAX_MATMUL_VARIANTS = 80 };
+enum { KL_MAX_MATMUL_VARIANTS = 96 };
 
 /* Every variant of a set, ended by one without a name. */
 const kl_matmul_variant *kl_matmul_variants(kl_kernel_set set);
 
-/* Of the quantized families, only the smallest that will do takes the weights. */
+/* Of the quantized families, only the first that will do takes the weights. */
 bool kl_variant_takes(const kl_matmul_variant *variant, const kl_gpu_weights *weights);
 
 static inline bool kl_variant_is_narrow(const kl_matmul_variant *variant) {

@@ -22,7 +22,7 @@ typedef struct kl_gpu_matmuls {
                    const kl_gpu_step *step);
 
     /* The most groups of 8 places to put in a tile, if an expert has about this many rows. */
-    int32_t (*expert_tile_groups)(int32_t rows);
+    int32_t (*expert_tile_groups)(const kl_gpu_launcher *launcher, int32_t rows);
 } kl_gpu_matmuls;
 
 #endif

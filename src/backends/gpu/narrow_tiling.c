@@ -5,9 +5,11 @@
 enum {
     FLOAT_STRIPS = 5,
     QUANTIZED_STRIPS = 12,
-    MMA_QUANTIZED_STRIPS = 8, /* of which two stages fit */
+    MMA_QUANTIZED_STRIPS = 7, /* of which two stages fit */
     LONG_CHAIN = 4096,        /* inputs */
+    SHORT_CHAIN = 1280,
     MOST_RELAYS = 4,
+    RELAYED_STRIPS = 5,
     LONG_CHUNK = 512,
     HALF_RING = 110 * KL_KIB, /* leaves room for another block */
     THIRD_RING = 72 * KL_KIB  /* and for two */
@@ -129,16 +131,6 @@ static kl_matmul_choice choose_for_floats(const kl_matmul_arguments *matmul, int
 
 /* ---- Quantized types ---- */
 
-/* A relay takes its weights slowly, and leaves the room for the next matmul's ring. */
-static int32_t quantized_ring_bytes(const kl_matmul_arguments *matmul,
-                                    const kl_matmul_tiling *tiling) {
-    if (tiling->relays == 1 || tiling->groups == KL_NARROW_GROUPS) return 140 * KL_KIB;
-    if (matmul->rows > 16) return HALF_RING;
-    if (matmul->rows > 4) return 90 * KL_KIB;
-    if (matmul->rows == 1) return 46 * KL_KIB;
-    return tiling->relays == MOST_RELAYS ? THIRD_RING : 56 * KL_KIB;
-}
-
 /* A matrix with few outputs gets two low tiles instead of a tall one, which makes more chains. */
 static int32_t quantized_groups(const kl_matmul_arguments *matmul, int32_t groups,
                                 int32_t multiprocessors) {
@@ -148,18 +140,50 @@ static int32_t quantized_groups(const kl_matmul_arguments *matmul, int32_t group
     return groups <= KL_NARROW_GROUPS && has_few_outputs ? 2 : KL_NARROW_GROUPS;
 }
 
-static int32_t relays_for(int32_t strips, int32_t groups) {
-    if (strips == 1 || (strips == 2 && groups == 1)) return MOST_RELAYS;
-    if (strips <= (groups > 2 ? 4 : 3)) return 3;
-    return strips <= 5 ? 2 : 1;
+/* A relay's warps fill the registers, so the next kernel can start only beside a small one. */
+static int32_t relays_for(const kl_matmul_arguments *matmul, const kl_matmul_tiling *tiling,
+                          int32_t groups, kl_kernel_set set) {
+    if (tiling->strips == 1) return MOST_RELAYS;
+    if (tiling->strips > RELAYED_STRIPS) return 1;
+    if (matmul->inputs <= SHORT_CHAIN) return 2;
+    if (tiling->strips == 2) return groups == 1 ? MOST_RELAYS : 2;
+    return tiling->strips == 3 || (tiling->strips == 4 && groups > 2 && set == KL_HOPPER_KERNELS)
+               ? 3
+               : 2;
 }
 
-/* A relay's warps fill the registers. The matmuls around attention, which has few rows to work on,
- * gain from smaller blocks beside which it can start. */
-static bool gains_from_smaller_blocks(const kl_matmul_arguments *matmul, int32_t strips,
-                                      int32_t groups) {
-    if (strips == 2) return matmul->rows <= 4 && matmul->inputs <= LONG_CHAIN;
-    return strips == 3 && matmul->rows > 1 && groups <= 2;
+/* `tiling` comes with an even share of the strips. Fewer than that make two blocks for each
+ * multiprocessor. */
+static void shape_quantized_block(kl_matmul_tiling *tiling, const kl_matmul_arguments *matmul,
+                                  int32_t groups, int32_t passes, kl_kernel_set set) {
+    const bool has_short_tiles =
+        matmul->experts.tiles || (matmul->inputs <= SHORT_CHAIN && groups > 2);
+    if (matmul->adds_to_output) {
+        tiling->strips = KL_MAX(tiling->strips, groups > 2 ? 2 : 1);
+        tiling->relays = relays_for(matmul, tiling, groups, set);
+    } else if (tiling->strips == 3 && groups <= 2) {
+        tiling->strips = tiling->relays = 2;
+    } else if (tiling->strips == 3 && tiling->groups == KL_NARROW_GROUPS) {
+        tiling->strips = 4;
+    } else if (tiling->strips > 4 && passes == 1 && has_short_tiles) {
+        tiling->strips = KL_CEIL_DIV(tiling->strips, 2);
+    } else {
+        tiling->relays = relays_for(matmul, tiling, groups, set);
+    }
+}
+
+/* A relay takes its weights slowly, and leaves the room for the next matmul's ring. */
+static int32_t quantized_ring_bytes(const kl_matmul_arguments *matmul,
+                                    const kl_matmul_tiling *tiling, int32_t blocks) {
+    const int32_t rows = matmul->rows;
+    const bool has_tall_batch = rows > 8 * KL_NARROW_GROUPS;
+    if (tiling->relays == 1)
+        return (rows == 1 || has_tall_batch ? KL_WHOLE_RING : 140 * KL_KIB) / blocks;
+    if (tiling->groups == KL_NARROW_GROUPS)
+        return (matmul->adds_to_output && has_tall_batch ? 196 : 140) * KL_KIB;
+    if (rows > 16) return HALF_RING;
+    if (matmul->adds_to_output) return (rows == 1 ? 78 : rows <= 4 ? 100 : 126) * KL_KIB;
+    return (rows <= 4 ? 56 : 90) * KL_KIB;
 }
 
 /* Here the warps' instructions count as much as the bytes, so a multiprocessor has about a dozen at
@@ -167,6 +191,7 @@ static bool gains_from_smaller_blocks(const kl_matmul_arguments *matmul, int32_t
 static kl_matmul_choice choose_for_quantized(const kl_matmul_arguments *matmul, int32_t groups,
                                              kl_kernel_set set, int32_t multiprocessors) {
     kl_matmul_tiling tiling = {.groups = quantized_groups(matmul, groups, multiprocessors),
+                               .relays = 1,
                                .cluster_across = 1,
                                .cluster_down = 1};
     const int32_t down = kl_row_tiles(matmul, tiling.groups),
@@ -174,18 +199,16 @@ static kl_matmul_choice choose_for_quantized(const kl_matmul_arguments *matmul, 
     const int32_t most_strips = set == KL_MMA_KERNELS ? MMA_QUANTIZED_STRIPS : QUANTIZED_STRIPS;
     const int32_t passes = KL_CEIL_DIV(all_strips, multiprocessors * most_strips);
     const int32_t even_strips = KL_CEIL_DIV(all_strips, multiprocessors * passes);
-    const bool is_smaller = gains_from_smaller_blocks(matmul, even_strips, groups);
-    tiling.strips = even_strips - is_smaller;
-    tiling.relays = is_smaller && tiling.strips == 2 ? 2 : relays_for(tiling.strips, groups);
+    tiling.strips = even_strips;
     tiling.band = matmul->experts.tiles ? 1 : down;
-    const int32_t warp_groups = tiling.groups == 2 && even_strips <= 2 ? 1 : tiling.groups;
-    const int32_t chains = tiling.strips * tiling.groups / warp_groups;
-    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, 0, warp_groups,
+    shape_quantized_block(&tiling, matmul, groups, passes, set);
+    kl_matmul_choice choice = {.variant = find_narrow(matmul, set, 0, tiling.groups,
                                                       tiling.relays > 1 ? KL_RELAY : KL_NARROW),
                                .tiling = tiling,
-                               .threads = threads_for(matmul, chains * tiling.relays)};
-    kl_fill_in_launch(&choice, matmul, set, (1 + is_smaller) * multiprocessors,
-                      quantized_ring_bytes(matmul, &tiling));
+                               .threads = threads_for(matmul, tiling.strips * tiling.relays)};
+    const int32_t blocks = tiling.strips < even_strips ? 2 : 1;
+    kl_fill_in_launch(&choice, matmul, set, blocks * multiprocessors,
+                      quantized_ring_bytes(matmul, &tiling, blocks));
     choice.blocks = KL_ROUND_UP(choice.blocks, tiling.band);
     return choice;
 }

@@ -160,7 +160,8 @@ static void launch(kl_gpu_launcher *launcher, const kl_gpu_task *task, kl_matmul
     kl_gpu_run(launcher, how, &arguments);
 }
 
-static int32_t expert_tile_groups(int32_t rows) {
+static int32_t expert_tile_groups(const kl_gpu_launcher *launcher, int32_t rows) {
+    (void)launcher;
     return (rows <= KL_GPU_THIN_ROWS ? KL_GPU_THIN_ROWS : KL_GPU_BROAD_ROWS) / 8;
 }
 

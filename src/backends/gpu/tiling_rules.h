@@ -9,15 +9,21 @@
 enum {
     KL_KIB = 1024,
     KL_WHOLE_RING = 216 * KL_KIB,
-    KL_NARROW_GROUPS = 4 /* the most in a narrow tile */
+    KL_NARROW_GROUPS = 4, /* the most in a narrow tile */
+    KL_EXPERT_GROUPS = 16 /* the most of an expert's that one block takes */
 };
 
 static inline kl_dtype kl_first_type(const kl_matmul_arguments *matmul) {
     return (kl_dtype)matmul->weights.parts[0].dtype;
 }
 
+/* Two blocks that share a tile are a cluster, and load its weights once. */
+static inline int32_t kl_blocks_down_an_expert(const kl_matmul_arguments *matmul) {
+    return KL_CEIL_DIV(matmul->experts.most_groups, KL_EXPERT_GROUPS);
+}
+
 static inline int32_t kl_row_tiles(const kl_matmul_arguments *matmul, int32_t groups) {
-    return matmul->experts.tiles ? matmul->experts.expected_count
+    return matmul->experts.tiles ? matmul->experts.expected_count * kl_blocks_down_an_expert(matmul)
                                  : KL_CEIL_DIV(matmul->rows, 8 * groups);
 }
 

@@ -26,13 +26,17 @@ static int32_t usable_multiprocessors(const kl_matmul_tiling *tiling, int32_t mu
     return (cluster == 4 ? multiprocessors * 10 / 11 : multiprocessors) / cluster * cluster;
 }
 
-/* A direct kernel can fill its last cluster with a tile past the outputs. */
+/* A direct kernel can fill its last cluster with a tile past the outputs. Experts lose by clusters
+ * of four. */
 static bool clusters_fit(const kl_matmul_arguments *matmul, const kl_matmul_variant *variant,
                          const kl_matmul_tiling *tiling, int32_t multiprocessors) {
     const int32_t across = KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips);
-    const int32_t down = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling->groups);
-    return (variant->kind == KL_DIRECT || across % tiling->cluster_across == 0) &&
-           down % tiling->cluster_down == 0 && usable_multiprocessors(tiling, multiprocessors) > 0;
+    const int32_t down = tiling->cluster_down;
+    if (variant->kind != KL_DIRECT && across % tiling->cluster_across) return false;
+    if (!usable_multiprocessors(tiling, multiprocessors)) return false;
+    if (!matmul->experts.tiles) return kl_row_tiles(matmul, tiling->groups) % down == 0;
+    assert(!matmul->adds_to_output); /* two blocks may both make a group */
+    return down == kl_blocks_down_an_expert(matmul) && down * tiling->cluster_across < 4;
 }
 
 /* A direct kernel multiplies from two stages at once, and needs as many on their way. */
@@ -71,7 +75,8 @@ static double wide_cycles(const kl_matmul_arguments *matmul, const kl_matmul_var
     const double steps = matmul->inputs / 16.0, rows = 8.0 * tiling->groups, inputs = 32 * rows;
     const double weights = tiling->strips * (matmul->weights.parts[0].strip_bytes / steps);
     const double busy = (double)kl_tile_count(matmul, tiling) / passes / multiprocessors;
-    const int32_t readers = matmul->experts.tiles ? 1 : kl_row_tiles(matmul, tiling->groups);
+    const int32_t readers =
+        matmul->experts.tiles ? tiling->cluster_down : kl_row_tiles(matmul, tiling->groups);
     const double limits[] = {
         multiplying_cycles(variant, tiling), (weights + inputs) / PORT_BYTES_PER_CYCLE,
         busy * (weights / tiling->cluster_down + inputs / tiling->cluster_across) /
@@ -108,7 +113,7 @@ kl_matmul_choice kl_choose_wide(const kl_matmul_arguments *matmul, kl_kernel_set
         }
         for (int32_t shape = 0; shape < shapes; shape++) {
             const kl_matmul_tiling tiling = tiling_of(variant, shape, matmul->inputs);
-            if (tiling.groups < matmul->experts.most_groups ||
+            if (tiling.groups * tiling.cluster_down < matmul->experts.most_groups ||
                 !clusters_fit(matmul, variant, &tiling, multiprocessors) ||
                 is_starved(variant, &tiling))
                 continue;

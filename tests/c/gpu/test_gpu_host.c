@@ -294,6 +294,48 @@ static kl_gpu_weights weights_of(kl_dtype dtype, int32_t inputs) {
         .part_count = 1};
 }
 
+static void test_codes_fill_their_words_exactly(void **state) {
+    (void)state;
+    for (kl_dtype dtype = (kl_dtype)KL_FLOAT_TYPE_COUNT; dtype < KL_DTYPE_COUNT; dtype++) {
+        const kl_fragment_layout layout = kl_hopper_layout(dtype);
+        uint32_t taken[8] = {0};
+        for (int32_t field = 0; field < 8; field++) {
+            int32_t done = 0;
+            for (int i = 0; i < KL_MOST_CODE_PIECES && done < layout.code_bits; i++) {
+                const kl_code_piece piece = kl_piece_of(layout, kl_field_word(layout, field), done);
+                const uint32_t bits = ((1U << piece.bits) - 1)
+                                      << (kl_field_shift(layout, field) + piece.shift);
+                assert_in_range(piece.word, 0, layout.code_bits - 1);
+                assert_int_equal(taken[piece.word] & bits, 0);
+                taken[piece.word] |= bits;
+                done += piece.bits;
+            }
+        }
+        for (int32_t word = 0; word < layout.code_bits; word++) assert_int_equal(taken[word], 0xff);
+    }
+}
+
+static void check_launch(kl_matmul_choice choice, const kl_matmul_arguments *sizes,
+                         kl_kernel_set set) {
+    assert_true(kl_variant_takes(choice.variant, &sizes->weights));
+    assert_false(kl_variant_is_tall(choice.variant) && sizes->out.data);
+    const bool may_halve = kl_dtype_block((kl_dtype)sizes->weights.parts[0].dtype) == 32 &&
+                           kl_variant_is_narrow(choice.variant);
+    assert_int_equal(sizes->inputs % (choice.tiling.chunk / (may_halve ? 2 : 1)), 0);
+    assert_in_range(choice.shared_bytes, 1,
+                    set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
+    assert_true(set == KL_HOPPER_KERNELS ||
+                choice.tiling.cluster_across * choice.tiling.cluster_down == 1);
+    assert_in_range(choice.tiling.stages, 2, 32);
+    assert_true(choice.tiling.relays <= choice.tiling.stages);
+    assert_int_equal(choice.tiling.relays > 1, choice.variant->kind == KL_RELAY);
+    assert_in_range(choice.threads, 96, 512);
+    if (choice.tiling.relays > 1)
+        assert_in_range(choice.tiling.strips * choice.tiling.groups / choice.variant->groups *
+                            choice.tiling.relays,
+                        2, NAMED_BARRIERS);
+}
+
 static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
     (void)state;
     uint64_t seed = 1;
@@ -307,20 +349,11 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
         sizes.weights = weights_of(dtype, sizes.inputs);
         sizes.out.data = test_random(&seed) % 3 ? &result : NULL; /* otherwise SwiGLU follows */
         sizes.norm.squares = test_random(&seed) % 2 ? &result : NULL;
+        sizes.adds_to_output = sizes.out.data && test_random(&seed) % 2;
         const kl_kernel_set set = i < 20000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
         const kl_matmul_choice choice = kl_choose_matmul(
             &sizes, set, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 1, 150));
-        assert_true(kl_variant_takes(choice.variant, &sizes.weights));
-        assert_false(kl_variant_is_tall(choice.variant) && sizes.out.data);
-        assert_int_equal(sizes.inputs % choice.tiling.chunk, 0);
-        assert_in_range(choice.shared_bytes, 1,
-                        set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
-        assert_true(set == KL_HOPPER_KERNELS ||
-                    choice.tiling.cluster_across * choice.tiling.cluster_down == 1);
-        assert_in_range(choice.tiling.stages, 2, 32);
-        assert_true(choice.tiling.relays <= choice.tiling.stages);
-        assert_int_equal(choice.tiling.relays > 1, choice.variant->kind == KL_RELAY);
-        assert_in_range(choice.threads, 96, 512);
+        check_launch(choice, &sizes, set);
         const int32_t row_tiles = KL_CEIL_DIV(sizes.rows, 8 * choice.tiling.groups);
         assert_int_equal(choice.tiling.down * choice.tiling.cluster_down, row_tiles);
         const int32_t across = KL_CEIL_DIV(sizes.outputs, KL_GPU_STRIP * choice.tiling.strips);
@@ -328,10 +361,6 @@ static void test_every_size_gets_a_tiling_that_can_launch(void **state) {
         assert_in_range(choice.tiling.across * choice.tiling.cluster_across, across,
                         across + spare);
         if (!kl_variant_is_narrow(choice.variant)) continue;
-        if (choice.tiling.relays > 1)
-            assert_in_range(choice.tiling.strips * choice.tiling.groups / choice.variant->groups *
-                                choice.tiling.relays,
-                            2, NAMED_BARRIERS);
         assert_int_equal(choice.tiling.band, row_tiles);
         assert_int_equal(choice.blocks % row_tiles, 0); /* so that a block keeps its rows */
     }
@@ -345,19 +374,20 @@ static void test_a_tile_holds_an_experts_groups(void **state) {
     for (int i = 0; i < 10000; i++) {
         const kl_dtype dtype = (kl_dtype)(i % KL_DTYPE_COUNT);
         const int32_t count = test_random_between(&seed, 1, 600);
-        const int32_t groups = kl_choose_expert_tile_groups(test_random_between(&seed, 1, 80));
+        const kl_kernel_set set = i < 5000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
+        const int32_t groups = kl_choose_expert_tile_groups(
+            test_random_between(&seed, 1, 80), set == KL_HOPPER_KERNELS && dtype == KL_BF16);
         kl_matmul_arguments sizes = {.experts = {&tile, count, groups, count},
                                      .rows = 8 * groups * count};
         sizes.outputs = 128 * test_random_between(&seed, 1, 40);
         sizes.inputs = 256 * test_random_between(&seed, 1, 20);
         sizes.weights = weights_of(dtype, sizes.inputs);
         sizes.out.data = test_random(&seed) % 2 ? &result : NULL;
-        const kl_kernel_set set = i < 5000 ? KL_HOPPER_KERNELS : KL_MMA_KERNELS;
-        const kl_matmul_choice choice = kl_choose_matmul(&sizes, set, MULTIPROCESSORS);
-        assert_true(choice.tiling.groups >= groups);
-        assert_int_equal(choice.tiling.cluster_down, 1); /* the next tile may be another expert's */
-        assert_in_range(choice.shared_bytes, 1,
-                        set == KL_MMA_KERNELS ? KL_MMA_SHARED_BYTES : SHARED_LIMIT);
+        const kl_matmul_choice choice = kl_choose_matmul(
+            &sizes, set, i % 7 ? MULTIPROCESSORS : test_random_between(&seed, 2, 150));
+        assert_true(choice.tiling.groups * choice.tiling.cluster_down >= groups);
+        assert_int_equal(choice.tiling.down, count); /* the next tile may be another expert's */
+        check_launch(choice, &sizes, set);
     }
 }
 
@@ -435,6 +465,7 @@ int main(void) {
         cmocka_unit_test(test_a_card_says_what_it_cannot_run),
         cmocka_unit_test(test_queued_steps_keep_their_inputs),
         cmocka_unit_test(test_the_places_of_a_large_step_fit_its_grids),
+        cmocka_unit_test(test_codes_fill_their_words_exactly),
         cmocka_unit_test(test_every_size_gets_a_tiling_that_can_launch),
         cmocka_unit_test(test_a_tile_holds_an_experts_groups),
         cmocka_unit_test(test_spans_cover_each_split_once),

@@ -1,6 +1,7 @@
 /* Every GPU kernel against the CPU, bit for bit, through whole steps of small models. */
 #include <stdlib.h>
 
+#include "backends/gpu/kernels/variants.h"
 #include "backends/gpu/tensor_core_check.h"
 #include "base/sizes.h"
 #include "gpu_fixture.h"
@@ -137,15 +138,22 @@ static void test_experts_equal_the_cpu(void **state) {
     check_models(EXPERT_MODELS, KL_COUNT(EXPERT_MODELS));
 }
 
+static kl_dtype of_another_family(kl_dtype dtype) {
+    if (kl_dtype_block(dtype) == 32) return KL_Q458_TYPES >> dtype & 1 ? KL_IQ4_NL : KL_Q8_0;
+    return KL_K456_TYPES >> dtype & 1 ? KL_IQ4_XS : KL_Q5_K;
+}
+
 /* Tied, so that the embedding is read from the head's layout. The smaller blocks get rows that end
- * within a unit. */
+ * within a unit, and in half a stage. The second layer's stack needs the kernels that take any mix.
+ */
 static void test_each_quantized_type_equals_the_cpu(void **state) {
     (void)state;
     for (kl_dtype dtype = (kl_dtype)KL_FLOAT_TYPE_COUNT; dtype < KL_DTYPE_COUNT; dtype++) {
         const int32_t block = kl_dtype_block(dtype), hidden = block == 32 ? 96 : 256;
-        const tiny_model model = {FIXTURE_SHAPE("llama", dtype, 1, hidden, block == 32 ? 416 : 512,
+        const tiny_model model = {FIXTURE_SHAPE("llama", dtype, 2, hidden, block == 32 ? 608 : 512,
                                                 hidden / 32, 1, 32, 150),
-                                  .tied = true, .seed = 100 + dtype};
+                                  .tied = true, .seed = 100 + dtype,
+                                  .last_value_dtype = of_another_family(dtype)};
         check_models(&model, 1);
     }
 }

@@ -146,13 +146,17 @@ static bool is_of(const writer *out, const char *part_of_family) {
     return strstr(out->model->family, part_of_family) != NULL;
 }
 
-static void add_attention(writer *out) {
+static void add_attention(writer *out, int32_t layer) {
     const tiny_model *model = out->model;
     const int32_t queries = model->heads * model->head_size;
     const int32_t keys = model->kv_heads * model->head_size;
     add_matrix(out, "attn_q.weight", is_of(out, "qwen3_5") ? 2 * queries : queries, model->hidden);
     add_matrix(out, "attn_k.weight", keys, model->hidden);
-    add_matrix(out, "attn_v.weight", keys, model->hidden);
+    if (layer + 1 == model->layers && kl_dtype_is_quantized(model->last_value_dtype)) {
+        add_typed(out, "attn_v.weight", model->last_value_dtype, 0, keys, model->hidden);
+    } else {
+        add_matrix(out, "attn_v.weight", keys, model->hidden);
+    }
     add_matrix(out, "attn_output.weight", model->hidden, queries);
     if (is_of(out, "qwen2")) {
         add_vector(out, "attn_q.bias", queries, 0, 1);
@@ -208,7 +212,7 @@ static void add_layer(writer *out, int32_t layer) {
     if (is_hybrid && (layer + 1) % model->attention_interval) {
         add_delta_net(out);
     } else {
-        add_attention(out);
+        add_attention(out, layer);
     }
     add_norm(out, is_hybrid ? "post_attention_norm.weight" : "ffn_norm.weight", model->hidden);
     if (is_of(out, "moe") && (layer + 1) % model->expert_interval == 0) {

@@ -19,6 +19,8 @@ typedef struct tiny_model {
     uint64_t seed;
     /* If positive, this token's embedding is NaN. Only for an untied model. */
     int32_t nan_token;
+    /* If quantized, the type of the last layer's value matrix. Only in a GGUF file. */
+    kl_dtype last_value_dtype;
 
     /* These count in the families that have them. */
     int32_t attention_interval; /* the last of every so many layers has attention */

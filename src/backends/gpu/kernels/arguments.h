@@ -182,7 +182,7 @@ typedef struct kl_matmul_tiling {
     int32_t strips, groups; /* of one tile; a group is 8 rows */
     int32_t across, down;   /* the tiles each way, or else the clusters */
     int32_t stages;         /* of the ring */
-    int32_t chunk, unit;    /* the inputs in a stage, and from one header to the next */
+    int32_t chunk, unit;    /* the inputs in a stage, and from one stage with headers to the next */
     int32_t strip_bytes;    /* a stage's room for one strip */
     /* What a strip of each part has in a stage. */
     int32_t header_bytes[KL_GPU_MAX_PARTS], code_bytes[KL_GPU_MAX_PARTS];

@@ -8,9 +8,11 @@
 
 /* clang-format off */
 
-/* A quantized kernel takes any mix of one family's types. One for all types would be too long for
- * the GPU to fetch ahead, as docs/gpu.md explains. */
-#define KL_FOR_EACH_FAMILY(LIST, X) LIST(X, BLOCK32) LIST(X, K456) LIST(X, BLOCK256)
+/* A quantized kernel takes any mix of one family's types, and a matmul gets the first family that
+ * will do. The last two take whatever can be stacked, but are too long for the GPU to fetch ahead,
+ * as docs/gpu.md explains. */
+#define KL_FOR_EACH_FAMILY(LIST, X)                                                                \
+    LIST(X, Q458) LIST(X, K456) LIST(X, K23X) LIST(X, BLOCK32) LIST(X, BLOCK256)
 
 /* X(stored type, inputs in a stage, groups of 8 rows that a warp takes) */
 #define KL_MMA_NARROW_FLOAT_MATMULS(X)                                                             \
@@ -20,7 +22,7 @@
 
 #define KL_HOPPER_NARROW_FLOAT_MATMULS(X) KL_MMA_NARROW_FLOAT_MATMULS(X) X(BF16, 512, 1)
 
-/* A stage is one of the type's units, so this chunk is only the most. */
+/* A stage is one or two of the type's units. With two, the last stage may have only one. */
 #define KL_NARROW_QUANTIZED_MATMULS(X, family) X(family, 256, 1) X(family, 256, 2) X(family, 256, 4)
 
 /* X(stored type, inputs in a stage, rows of a tile) */
@@ -48,8 +50,10 @@
 #define KL_BIT_IF_BLOCK_IS_32(name, block, ...) | ((block) == 32) << KL_##name
 
 enum {
-    KL_BLOCK32_TYPES = 0 KL_QUANTIZED_TYPES(KL_BIT_IF_BLOCK_IS_32),
+    KL_Q458_TYPES = 1 << KL_Q4_0 | 1 << KL_Q5_0 | 1 << KL_Q8_0,
     KL_K456_TYPES = 1 << KL_Q4_K | 1 << KL_Q5_K | 1 << KL_Q6_K,
+    KL_K23X_TYPES = 1 << KL_Q2_K | 1 << KL_Q3_K | 1 << KL_IQ4_XS,
+    KL_BLOCK32_TYPES = 0 KL_QUANTIZED_TYPES(KL_BIT_IF_BLOCK_IS_32),
     KL_BLOCK256_TYPES = (1 << KL_DTYPE_COUNT) - (1 << KL_FLOAT_TYPE_COUNT) - KL_BLOCK32_TYPES
 };
 

@@ -250,9 +250,8 @@ struct DecodeAttention {
 
     DEVICE void attend() {
         const Rows rows = find_rows();
-        uint32_t *saved =
-            saved_splits<HEAD>(p, span, first_head + KL_LANE % 4 * 2) + (warp * 16 + KL_LANE / 4);
-        pin(saved);
+        uint32_t *saved = pinned(saved_splits<HEAD>(p, span, first_head + KL_LANE % 4 * 2) +
+                                 (warp * 16 + KL_LANE / 4));
         prepare_query();
         sync_threads(1, THREADS + 32);
         uint4 queries[PARTS];

@@ -47,12 +47,19 @@ struct DirectEpilogue : WarpRows {
         }
     }
 
-    // For a buffer that is not blocked.
+    // For a buffer that is not blocked. Two lanes trade pairs, so that each stores four outputs at
+    // once.
     DEVICE void store_by_row(const float *strip, int s) const {
-        FOR_UNROLLED (int i = 0; i < 4; i++) {
-            float *to = p.out.data + (size_t)row(i % 2) * p.out.stride +
-                        ((first_strip + s) * KL_GPU_STRIP + i / 2 * 8 + KL_LANE % 4 * 2);
-            if (has(i % 2, s)) *(float2 *)to = {strip[2 * i], strip[2 * i + 1]};
+        const bool is_odd = KL_LANE % 2;
+        const int output = (first_strip + s) * KL_GPU_STRIP + is_odd * 8 + KL_LANE % 4 / 2 * 4;
+        FOR_UNROLLED (int side = 0; side < 2; side++) {
+            const float *own = strip + 2 * side;
+            const float first = kl_swap_floats(is_odd ? own[0] : own[4], 1),
+                        second = kl_swap_floats(is_odd ? own[1] : own[5], 1);
+            const float4 four = is_odd ? float4{first, second, own[4], own[5]}
+                                       : float4{own[0], own[1], first, second};
+            if (has(side, s))
+                *(float4 *)(p.out.data + (size_t)row(side) * p.out.stride + output) = four;
         }
     }
 

@@ -24,20 +24,20 @@ struct Place {
         const int code = (low | high << 8) >> bit % 8 & (1 << form.scale_bits) - 1;
         return unit * (float)(code - (which ? 0 : form.scale_zero));
     }
-    __device__ int bits_in(const uint8_t *plane, int bits) const {
-        const int lane = first_lane + column % 8 / 2, field = column % KL_SLICE / 16 * 2 + side;
-        const int byte =
-            plane[kl_field_offset(bits, lane, field) + column % 2 * 2 + column / 8 % 2];
-        return byte >> kl_field_shift(bits, field) & (1 << bits) - 1;
-    }
     __device__ int level() const {
-        const uint8_t *slice =
-            header + layout.header_bytes + column / KL_SLICE * layout.slice_bytes;
-        int code = bits_in(slice, layout.low_bits);
-        if (layout.high_bits)
-            code |= bits_in(slice + 2 * KL_SLICE * layout.low_bits, layout.high_bits)
-                    << layout.low_bits;
-        return form.has_table ? LEVELS[code] : code;
+        const int lane = first_lane + column % 8 / 2, field = column % KL_SLICE / 16 * 2 + side;
+        const uint8_t *bytes = header + layout.header_bytes +
+                               column / KL_SLICE * layout.slice_bytes +
+                               kl_code_byte(form.has_table, column % 2, column / 8 % 2);
+        int code = 0, done = 0;
+        FOR_UNROLLED (int i = 0; i < KL_MOST_CODE_PIECES; i++) {
+            const kl_code_piece piece = kl_piece_of(layout, kl_field_word(layout, field), done);
+            const int byte = piece.bits ? bytes[kl_word_offset(layout, lane, piece.word)] : 0;
+            code |= (byte >> kl_field_shift(layout, field) + piece.shift & (1 << piece.bits) - 1)
+                    << done;
+            done += piece.bits;
+        }
+        return form.has_table ? LEVELS[kl_exchanged_codes(code)] : code;
     }
 };
 

@@ -1,6 +1,7 @@
 // The tiles of a `hopper` matmul, and the warps that feed its ring. A stage holds a chunk of the
 // inputs: each strip's weights for them, then [chunk / 64][group][8][rows][8] inputs. CLUSTERS says
-// whether the kernel may be launched in clusters.
+// whether the kernel may be launched in clusters, and HALVES whether the inputs may fill only half
+// of the last stage.
 #pragma once
 
 #include "backends/gpu/kernels/hopper/ring.cuh"
@@ -43,6 +44,8 @@ struct Tiles {
             expert = uniform(__ldcg(&p.experts.tiles[above].expert));
             first_group = uniform(__ldcg(&p.experts.tiles[above].first_group));
             groups = uniform(__ldcg(&p.experts.tiles[above].group_count));
+            // Two blocks take a half each. Both make the middle group of an odd number.
+            if (cluster.down > 1) first_group += cluster.y * (groups / 2), groups -= groups / 2;
         } else {
             first_group = ((above + within % height) * cluster.down + cluster.y) * p.tiling.groups;
             groups = min(p.tiling.groups, all_groups - first_group);
@@ -89,7 +92,7 @@ DEVICE void prefetch_for_next_kernel(const kl_matmul_arguments &p, int own, int 
 // A warp issues its copies one after another, too slowly for the wide kernel, so WARPS of them may
 // take every WARPS-th strip each. They fill the ring while earlier kernels still run. Of two blocks
 // with the same strips, each loads every other one for both.
-template <bool CLUSTERS, int WARPS>
+template <bool CLUSTERS, int WARPS, bool HALVES = false>
 DEVICE void feed_weights(const kl_matmul_arguments &p, int warp) {
     const int own = KL_LANE * WARPS + warp, offset = own * p.tiling.strip_bytes;
     Ring ring(p.tiling.stages, Stage(p).bytes);
@@ -109,8 +112,9 @@ DEVICE void feed_weights(const kl_matmul_arguments &p, int warp) {
 #pragma unroll 1
         for (int done = 0; done < p.inputs; done += p.tiling.chunk, ring.advance()) {
             const bool starts_unit = (done & p.tiling.unit - 1) == 0;
-            const int bytes = starts_unit ? whole : codes;
-            ring.begin_fill(starts_unit ? all : all_codes);
+            const int halved = HALVES && done + p.tiling.chunk > p.inputs,
+                      bytes = (starts_unit ? whole : codes) >> halved;
+            ring.begin_fill((starts_unit ? all : all_codes) >> halved);
             copy(loads, ring.data() + offset, from, bytes, ring.filled(), policy, cluster.down > 1,
                  (1 | 1 << cluster.across) << cluster.x);
             from += bytes;
@@ -121,7 +125,7 @@ DEVICE void feed_weights(const kl_matmul_arguments &p, int warp) {
 }
 
 // A lane takes a panel. Of two blocks with the same rows, each loads half of it for both.
-template <bool CLUSTERS>
+template <bool CLUSTERS, bool HALVES = false>
 DEVICE void feed_inputs(const kl_matmul_arguments &p) {
     const Stage stage(p);
     const int panels = p.tiling.chunk / 64;
@@ -135,16 +139,17 @@ DEVICE void feed_inputs(const kl_matmul_arguments &p) {
         const bool adjacent = tiles.groups == tiles.all_groups && tiles.groups == p.tiling.groups;
         const int all = panels * tiles.groups * stage.group_bytes;
         const int bytes = (adjacent ? all : tiles.groups * stage.group_bytes) >> cluster.across / 2;
-        const bool loads = KL_LANE < (adjacent ? 1 : panels);
         const int offset = stage.inputs_offset + KL_LANE * stage.panel_bytes + cluster.x * bytes;
         const char *from = (const char *)p.in + KL_LANE * panel_stride +
                            (tiles.first_group * stage.group_bytes + cluster.x * bytes);
         kl_wait_for_previous_kernel();
 #pragma unroll 1
         for (int done = 0; done < p.inputs; done += p.tiling.chunk, ring.advance()) {
-            ring.begin_fill(all);
-            copy(loads, ring.data() + offset, from, bytes, ring.filled(), policy,
-                 cluster.across > 1, 3 << 2 * cluster.y);
+            const int halved = HALVES && done + p.tiling.chunk > p.inputs;
+            ring.begin_fill(all >> halved);
+            copy(KL_LANE < (adjacent ? 1 : panels >> halved), ring.data() + offset, from,
+                 adjacent ? bytes >> halved : bytes, ring.filled(), policy, cluster.across > 1,
+                 3 << 2 * cluster.y);
             from += panels * panel_stride;
         }
     }

@@ -111,12 +111,6 @@ DEVICE void pin(uint32_t &value) {
     asm volatile("" : "+r"(value));
 }
 
-template <class Type>
-DEVICE void pin(Type *&address) {
-    asm volatile("" : "+l"(address));
-    __builtin_assume(__isGlobal(address));
-}
-
 // This also stops it from moving uses of the sums across a wait for wgmma.
 template <int COUNT>
 DEVICE void pin(float (&sums)[COUNT]) {
@@ -156,6 +150,17 @@ DEVICE uint32_t scale_and_offset(uint32_t values, uint32_t factors) {
 DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
     asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(set) : "r"(mask), "r"(clear));
     return set;
+}
+
+// Unlike __byte_perm, this heeds the top bit of each selector, which asks for a byte's sign.
+DEVICE uint32_t permute_bytes(uint32_t first, uint32_t second, uint32_t selectors) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(first), "r"(second));
+    return selectors;
+}
+
+// The even or the odd bytes, each widened to a half.
+DEVICE uint32_t every_other_byte(uint32_t bytes, int odd) {
+    return odd ? __byte_perm(bytes, 0, 0x4341) : bytes & 0x00ff00ffU;
 }
 
 // The value of one of the four lanes that share lane / 4. Unlike __shfl_sync this is not volatile,

@@ -1,6 +1,7 @@
 // kl_norm_and_rotate for a warp with one head, whose whole block waits for the result. All that
 // does not depend on the previous kernel is done on construction. A lane also loads the elements
-// that its own are turned with, which saves it an exchange.
+// that its own are turned with, which saves it an exchange. With a prompt's many rows, that way
+// takes a quarter longer.
 #pragma once
 
 #include "backends/gpu/kernels/heads.cuh"

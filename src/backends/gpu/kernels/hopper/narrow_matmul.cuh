@@ -37,22 +37,27 @@ struct Relay {
     }
 };
 
-// One stage, which is one unit. `weights` and `inputs` are the addresses of the strip and of this
-// lane's ldmatrix row in the first panel. A member of a relay gets as much ready before its turn as
-// its registers hold.
-template <class Weights, bool RELAYS, int GROUPS>
+// One stage, of which only the first unit need exist. `weights` and `inputs` are the addresses of
+// the strip and of this lane's ldmatrix row in the first panel. A member of a relay gets as much
+// ready before its turn as its registers hold.
+template <class Weights, int CHUNK, bool RELAYS, int GROUPS>
 DEVICE void extend_chains(float (&sums)[4 * GROUPS], const Stage &stage, const Ring &ring,
-                          const Relay<GROUPS> &relay, uint32_t weights, uint32_t inputs) {
-    constexpr int STEPS = Weights::UNIT / 16, EARLY = !RELAYS ? 0 : GROUPS <= 2 ? STEPS : 8;
+                          const Relay<GROUPS> &relay, uint32_t weights, uint32_t inputs,
+                          bool is_whole) {
+    constexpr int UNIT_STEPS = Weights::UNIT / 16,
+                  UNIT_BYTES = Weights::HEADER_BYTES + UNIT_STEPS / 4 * Weights::SLICE_BYTES;
+    constexpr int STEPS = CHUNK / 16, EARLY = !RELAYS ? 0 : GROUPS <= 2 ? STEPS : 8;
     constexpr int EARLY_PAIRS = RELAYS && GROUPS == 1 ? STEPS / 2 : 1;
-    const Header header = Weights::load_header(weights);
+    Header header;
     typename Weights::Slice slice;
     uint4 a[STEPS], b[STEPS / 2][GROUPS];
     auto expand = [&](int step) {
+        const uint32_t unit = weights + step / UNIT_STEPS * UNIT_BYTES, within = step % UNIT_STEPS;
+        if (within == 0) header = Weights::load_header(unit);
         if (step % 4 == 0)
-            slice = Weights::load_slice(weights + Weights::HEADER_BYTES +
-                                        step / 4 * Weights::SLICE_BYTES);
-        a[step] = Weights::fragment(header, slice, step);
+            slice = Weights::load_slice(unit + Weights::HEADER_BYTES +
+                                        within / 4 * Weights::SLICE_BYTES);
+        a[step] = Weights::fragment(header, slice, within);
     };
     auto load_inputs = [&](int pair) {
         const uint32_t at =
@@ -66,12 +71,17 @@ DEVICE void extend_chains(float (&sums)[4 * GROUPS], const Stage &stage, const R
     // turn.
     if (RELAYS) ring.wait_until_filled();
     relay.receive(sums);
+    float halfway[4 * GROUPS];
     FOR_UNROLLED (int step = 0; step < STEPS; step++) {
+        FOR_UNROLLED (int i = 0; step == UNIT_STEPS && i < 4 * GROUPS; i++) halfway[i] = sums[i];
         if (step % 2 == 0 && step + 2 * EARLY_PAIRS < STEPS) load_inputs(step / 2 + EARLY_PAIRS);
         if (step + EARLY < STEPS) expand(step + EARLY);
         FOR_UNROLLED (int g = 0; g < GROUPS; g++)
             mma(sums + 4 * g, a[step], b[step / 2][g], step % 2);
     }
+    // A missing unit is multiplied all the same, since ptxas would move all the work to a branch.
+    FOR_UNROLLED (int i = 0; UNIT_STEPS < STEPS && i < 4 * GROUPS; i++)
+        sums[i] = is_whole ? sums[i] : halfway[i];
 }
 
 template <class Types, int CHUNK, int GROUPS, bool RELAYS>
@@ -85,33 +95,33 @@ DEVICE void run_tiles(const kl_matmul_arguments &p, int warp) {
     const int group_rows = min(p.rows, 8), lane_row = min(KL_LANE % 8, group_rows - 1);
     const int inputs = stage.inputs_offset + own_group * stage.group_bytes +
                        (KL_LANE / 8 * group_rows + lane_row) * 16;
-    const int units = p.inputs / p.tiling.chunk;
-    int unit = member;
+    const int turns = KL_CEIL_DIV((uint32_t)p.inputs, CHUNK);
+    int turn = member;
     ring.advance_by(member);
     if (member + 1 == relays) relay.start_next_chain();
-    for (Tiles<false> tiles(p); tiles.next(); unit -= units) {
+    for (Tiles<false> tiles(p); tiles.next(); turn -= turns) {
         const int strip = tiles.first_strip + own_strip;
         const NarrowEpilogue<GROUPS> epilogue(tiles, strip, own_group);
         float sums[4 * GROUPS] = {};
         Types::template with<CHUNK>(p.weights.parts[part_of(p, strip)].dtype, [&](auto weights) {
 #pragma unroll 1
-            for (; unit < units; unit += relays, ring.advance_by(relays)) {
+            for (; turn < turns; turn += relays, ring.advance_by(relays)) {
                 ring.wait_until_filled();
-                extend_chains<decltype(weights), RELAYS>(
+                extend_chains<decltype(weights), CHUNK, RELAYS>(
                     sums, stage, ring, relay, ring.data() + own_strip * p.tiling.strip_bytes,
-                    ring.data() + inputs);
-                if (unit + 1 < units) relay.send(sums);
+                    ring.data() + inputs, (turn + 1) * CHUNK <= p.inputs);
+                if (turn + 1 < turns) relay.send(sums);
                 ring.release();
             }
         });
-        if (unit - relays != units - 1) continue;
+        if (turn - relays != turns - 1) continue;
         relay.start_next_chain();
         if (strip >= tiles.all_strips) continue;
         FOR_UNROLLED (int i = 0; Types::SHRUNK && i < 4 * GROUPS; i++) sums[i] *= KL_OPERAND_SHRINK;
         epilogue.finish(sums);
     }
     float unused[4 * GROUPS];
-    if (unit == 0) relay.receive(unused);
+    if (turn == 0) relay.receive(unused);
 }
 
 template <class Types, int CHUNK, int GROUPS, bool RELAYS>
@@ -126,9 +136,9 @@ DEVICE void narrow_matmul(const kl_matmul_arguments &p) {
     if (warp < chain_warps) {
         run_tiles<Types, CHUNK, GROUPS, RELAYS>(p, warp);
     } else if (warp == chain_warps) {
-        feed_weights<false, 1>(p, 0);
+        feed_weights<false, 1, Types::HAS_SHORT_UNITS>(p, 0);
     } else if (warp == chain_warps + 1) {
-        feed_inputs<false>(p);
+        feed_inputs<false, Types::HAS_SHORT_UNITS>(p);
     } else if (p.norm.squares) {
         finish_norm(p);
     }

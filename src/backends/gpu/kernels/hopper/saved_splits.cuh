@@ -121,7 +121,8 @@ struct SplitFolder {
         return part / WIDTH * 128 + WIDTH * KL_LANE + part % WIDTH;
     }
 
-    // A short batch takes less time, and a long one has more loads in flight.
+    // A short batch takes less time, and a long one has more loads in flight. Unlike write_outputs,
+    // this makes its addresses before the last wait.
     DEVICE void run(const kl_attention_arguments &p, const FoldPlan plan) {
         constexpr int LONG = KL_GPU_FOLDED_SPLITS, SHORT = LONG / 2;
         int left = uniform(plan.split_count);
@@ -131,10 +132,9 @@ struct SplitFolder {
             fold_batch<LONG>(first, min(left, LONG));
         FOR_UNROLLED (int j = 0; j < PARTS; j += 2) {
             staged[j / 2] =
-                (uint32_t *)(p.staged + kl_staged_index(plan.row,
-                                                        plan.first_column + dimension_of(j),
-                                                        p.step.row_count));
-            pin(staged[j / 2]);
+                pinned((uint32_t *)(p.staged + kl_staged_index(plan.row,
+                                                               plan.first_column + dimension_of(j),
+                                                               p.step.row_count)));
         }
         if (left > 0) fold_batch<SHORT>(first, left);
         const float inverse = 1.0F / weight;

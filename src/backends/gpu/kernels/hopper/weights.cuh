@@ -5,6 +5,7 @@
 
 #include "backends/gpu/kernels/hopper/fragments.h"
 #include "backends/gpu/kernels/hopper/instructions.cuh"
+#include "backends/gpu/kernels/variants.h"
 
 // [side][i]: the scale and the offset of group lane % 4 + 4 * i of a unit, in BF16.
 struct Header {
@@ -57,14 +58,14 @@ struct QuantizedWeights {
     }
     static constexpr int UNIT = layout().unit, HEADER_BYTES = layout().header_bytes;
     static constexpr int SLICE_BYTES = layout().slice_bytes, OWN_GROUPS = layout().groups / 4;
-    static constexpr int LOW = layout().low_bits, HIGH = layout().high_bits;
-    // Codes that fill their fields are masked where they lie, and the scale makes up for it.
-    static constexpr bool IN_PLACE = !HAS_TABLE && !HIGH && LOW < 8;
+    static constexpr int CELL = layout().cell_bits, FIRST_WORDS = layout().first_words;
+    // Both sides' codes are masked where they lie, and the second one's scale makes up for it.
+    static constexpr int SIDE_SHIFT = HAS_TABLE ? 0 : CELL % 8;
     static_assert(HAS_MIN ? !LEVEL_ZERO : !(LEVEL_ZERO & (LEVEL_ZERO - 1)), "the offset is exact");
     static_assert(!HAS_TABLE || CODE_BITS == 4, "a table has 16 levels");
 
     struct Slice {
-        uint32_t low[LOW], high[HIGH ? HIGH : 1];
+        uint32_t words[CODE_BITS];
     };
 
     static DEVICE Header load_header(uint32_t at) {
@@ -87,7 +88,7 @@ struct QuantizedWeights {
         Header header = {};
         FOR_UNROLLED (int i = 0; i < 2 * OWN_GROUPS; i++) {
             const int side = i / OWN_GROUPS, group = i % OWN_GROUPS * 4;
-            const float growth = 0x1p101F / (float)(IN_PLACE && side ? 1 << LOW : 1);
+            const float growth = 0x1p101F / (float)(1 << side * SIDE_SHIFT);
             const float shrinking = (HAS_MIN ? -1.0F : -(float)LEVEL_ZERO) / KL_OPERAND_SHRINK;
             header.factors[side][i % OWN_GROUPS] = kl_pack_bf16(
                 factor(side, 0, group, growth), factor(side, HAS_MIN, group, shrinking));
@@ -98,45 +99,52 @@ struct QuantizedWeights {
 
     static DEVICE Slice load_slice(uint32_t at) {
         Slice slice;
-        FOR_UNROLLED (int word = 0; word < LOW; word += 4)
-            load_shared<4 * KL_MIN(LOW, 4)>(slice.low + word,
-                                            at + kl_field_offset(LOW, KL_LANE, word));
-        if constexpr (HIGH != 0)
-            load_shared<4 * HIGH>(slice.high,
-                                  at + 2 * KL_SLICE * LOW + kl_field_offset(HIGH, KL_LANE, 0));
+        load_shared<4 * FIRST_WORDS>(slice.words, at + kl_word_offset(layout(), KL_LANE, 0));
+        load_shared<4 * (CODE_BITS - FIRST_WORDS)>(
+            slice.words + FIRST_WORDS, at + kl_word_offset(layout(), KL_LANE, FIRST_WORDS));
         return slice;
     }
 
-    // The levels of the four codes in the low half of a word.
-    static DEVICE uint32_t look_up(uint32_t codes) {
+    // Above each code, its cell may have any bits.
+    static DEVICE uint32_t whole_word(const Slice &slice, int word) {
+        uint32_t whole = 0;
+        FOR_UNROLLED (int i = 0, done = 0; i < KL_MOST_CODE_PIECES && done < CODE_BITS; i++) {
+            const kl_code_piece piece = kl_piece_of(layout(), word, done);
+            const uint32_t moved = slice.words[piece.word] >> piece.shift - done;
+            whole = done ? select_bits(~0U / ((1U << CELL) - 1) * ((1U << done) - 1), whole, moved)
+                         : moved;
+            done += piece.bits;
+        }
+        return whole;
+    }
+
+    // The levels of the four codes in the first or last half of a word. A permute reaches half of
+    // the table. For a code in the other half it gives 0 or 255, by the top bit of the entry 8
+    // away. The second half's entries are inverted where the first gives 255, so their own top bits
+    // are all 0, and an exclusive or of both permutes leaves the level.
+    static DEVICE uint32_t look_up(uint32_t codes, int last) {
         constexpr uint8_t LEVELS[] = KL_LEVEL_TABLE;
+        static_assert(LEVELS[7] < 128 && LEVELS[8] >= 128,
+                      "stored codes 8 apart agree in that bit");
         uint32_t words[4] = {};
-        FOR_UNROLLED (int i = 0; i < 16; i++) words[i / 4] |= (uint32_t)LEVELS[i] << i % 4 * 8;
-        return __byte_perm(__byte_perm(words[0], words[1], codes),
-                           __byte_perm(words[2], words[3], codes), (codes >> 1 & 0x4444) | 0x3210);
+        FOR_UNROLLED (int i = 0; i < 16; i++) {
+            const uint32_t level = LEVELS[kl_exchanged_codes(i)];
+            words[i / 4] |= (i >= 8 && level >= 128 ? 255 - level : level) << i % 4 * 8;
+        }
+        // This adds zero. If it knew that, ptxas would load the constants again for each permute.
+        words[0] += threadIdx.y, words[2] += threadIdx.y;
+        return permute_bytes(words[0], words[1], codes >> 16 * last) ^
+               permute_bytes(words[2], words[3], (codes ^ 0x88888888) >> 16 * last);
     }
 
     // A side's two levels among the first (0) or the last (1) eight inputs of a step.
     static DEVICE uint32_t levels(const Slice &slice, int step, int side, int last) {
-        const int field = step % 4 * 2 + side, shift = kl_field_shift(LOW, field);
-        const uint32_t low = slice.low[field * LOW / 8], mask = (1U << LOW) - 1;
-        if constexpr (IN_PLACE) {
-            return low >> (8 * last + shift - side * LOW) & 0x00010001U * mask << side * LOW;
-        } else if constexpr (HAS_TABLE) {
-            return __byte_perm(look_up(low), look_up(low >> 16),
-                               0x0400 + 0x0101 * (2 * last + side)) &
-                   0x00ff00ffU;
-        } else {
-            uint32_t four = low >> shift;
-            if constexpr (HIGH != 0) {
-                const int from = kl_field_shift(HIGH, field);
-                const uint32_t high = slice.high[field * HIGH / 8];
-                four = select_bits(0x01010101U * mask, four,
-                                   from < LOW ? high << (LOW - from) : high >> (from - LOW));
-                return four >> 8 * last & 0x00010001U * ((1U << CODE_BITS) - 1);
-            }
-            return __byte_perm(four, 0, last ? 0x4341 : 0x4240);
-        }
+        const int field = step % 4 * 2 + side, kept = side * SIDE_SHIFT;
+        const uint32_t word = whole_word(slice, kl_field_word(layout(), field));
+        if constexpr (HAS_TABLE) return every_other_byte(look_up(word, last), side);
+        if constexpr (CODE_BITS == 8) return every_other_byte(word, last);
+        return word >> (8 * last + kl_field_shift(layout(), field) - kept) &
+               0x00010001U * ((1U << CODE_BITS) - 1) << kept;
     }
 
     static DEVICE uint4 fragment(const Header &header, const Slice &slice, int step) {
@@ -154,7 +162,7 @@ struct QuantizedWeights {
 // The two kinds of kernel. `with` calls run(Weights()) for a strip's type.
 template <int DTYPE>
 struct OneFloatType {
-    static constexpr bool SHRUNK = false;
+    static constexpr bool SHRUNK = false, HAS_SHORT_UNITS = false;
     template <int CHUNK, class Run>
     static DEVICE void with(int, Run run) {
         run(FloatWeights<DTYPE, CHUNK>());
@@ -164,7 +172,7 @@ struct OneFloatType {
 // TYPES has a bit for each type that a strip may have.
 template <uint32_t TYPES>
 struct QuantizedTypes {
-    static constexpr bool SHRUNK = true;
+    static constexpr bool SHRUNK = true, HAS_SHORT_UNITS = TYPES & KL_BLOCK32_TYPES;
     template <int CHUNK, class Run>
     static DEVICE void with(int dtype, Run run) {
         switch (dtype) {
