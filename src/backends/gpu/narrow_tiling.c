@@ -7,7 +7,7 @@ enum {
     QUANTIZED_STRIPS = 12,
     MMA_QUANTIZED_STRIPS = 7, /* of which two stages fit */
     LONG_CHAIN = 4096,        /* inputs */
-    SHORT_CHAIN = 1280,
+    SHORT_CHAIN = 1280,       /* of five quantized stages */
     MOST_RELAYS = 4,
     RELAYED_STRIPS = 5,
     LONG_CHUNK = 512,
@@ -147,9 +147,8 @@ static int32_t relays_for(const kl_matmul_arguments *matmul, const kl_matmul_til
     if (tiling->strips > RELAYED_STRIPS) return 1;
     if (matmul->inputs <= SHORT_CHAIN) return 2;
     if (tiling->strips == 2) return groups == 1 ? MOST_RELAYS : 2;
-    return tiling->strips == 3 || (tiling->strips == 4 && groups > 2 && set == KL_HOPPER_KERNELS)
-               ? 3
-               : 2;
+    const bool has_room = set == KL_HOPPER_KERNELS; /* for three stages of four strips */
+    return tiling->strips <= (groups > 2 && has_room ? 4 : 3) ? 3 : 2;
 }
 
 /* `tiling` comes with an even share of the strips. Fewer than that make two blocks for each
@@ -181,9 +180,9 @@ static int32_t quantized_ring_bytes(const kl_matmul_arguments *matmul,
         return (rows == 1 || has_tall_batch ? KL_WHOLE_RING : 140 * KL_KIB) / blocks;
     if (tiling->groups == KL_NARROW_GROUPS)
         return (matmul->adds_to_output && has_tall_batch ? 196 : 140) * KL_KIB;
-    if (rows > 16) return HALF_RING;
+    if (rows > 16) return matmul->adds_to_output && tiling->strips == 2 ? 165 * KL_KIB : HALF_RING;
     if (matmul->adds_to_output) return (rows == 1 ? 78 : rows <= 4 ? 100 : 126) * KL_KIB;
-    return (rows <= 4 ? 56 : 90) * KL_KIB;
+    return (rows <= 4 && matmul->inputs > SHORT_CHAIN ? 56 : 90) * KL_KIB;
 }
 
 /* Here the warps' instructions count as much as the bytes, so a multiprocessor has about a dozen at
