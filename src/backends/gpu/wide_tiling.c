@@ -33,7 +33,7 @@ static bool clusters_fit(const kl_matmul_arguments *matmul, const kl_matmul_vari
     const int32_t across = KL_CEIL_DIV(matmul->outputs / KL_GPU_STRIP, tiling->strips);
     const int32_t down = tiling->cluster_down;
     if (variant->kind != KL_DIRECT && across % tiling->cluster_across) return false;
-    if (!usable_multiprocessors(tiling, multiprocessors)) return false;
+    if (usable_multiprocessors(tiling, multiprocessors) < 1) return false;
     if (!matmul->experts.tiles) return kl_row_tiles(matmul, tiling->groups) % down == 0;
     assert(!matmul->adds_to_output); /* two blocks may both make a group */
     return down == kl_blocks_down_an_expert(matmul) && down * tiling->cluster_across < 4;

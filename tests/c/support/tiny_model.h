@@ -14,13 +14,13 @@ typedef struct tiny_model {
      * (gated attention and Gated DeltaNet) or "qwen3_5_moe" (all three, and a shared expert) */
     const char *family;
     kl_dtype dtype;
+    /* If quantized, the type of the last layer's value matrix. Only in a GGUF file. */
+    kl_dtype last_value_dtype;
     int32_t layers, hidden, feed_forward, heads, kv_heads, head_size, vocabulary, context;
-    bool tied;
     uint64_t seed;
     /* If positive, this token's embedding is NaN. Only for an untied model. */
     int32_t nan_token;
-    /* If quantized, the type of the last layer's value matrix. Only in a GGUF file. */
-    kl_dtype last_value_dtype;
+    bool tied;
 
     /* These count in the families that have them. */
     int32_t attention_interval; /* the last of every so many layers has attention */
