@@ -20,7 +20,6 @@ typedef struct tiny_model {
     uint64_t seed;
     /* If positive, this token's embedding is NaN. Only for an untied model. */
     int32_t nan_token;
-    bool tied;
 
     /* These count in the families that have them. */
     int32_t attention_interval; /* the last of every so many layers has attention */
@@ -29,6 +28,8 @@ typedef struct tiny_model {
     int32_t expert_interval;  /* qwen3_moe: the last of every so many layers has experts */
     bool unnormalized_routes; /* qwen3_moe */
     bool fused_experts;       /* one tensor for all of a layer's gates and ups, one for its downs */
+
+    bool tied; /* in any family: the head is the embedding */
 } tiny_model;
 
 /* A two-layer BF16 Qwen3 of odd sizes, to use as it is or to change. */
